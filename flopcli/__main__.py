@@ -1,0 +1,3 @@
+from flopcli.cli.main import run
+
+run()

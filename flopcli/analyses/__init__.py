@@ -1,0 +1,1 @@
+"""Questions answered from counts and their operator lists."""

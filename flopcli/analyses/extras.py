@@ -1,0 +1,48 @@
+"""The optional analyses of a single count."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from flopcli.analyses import sparsity
+from flopcli.analyses.breakdown import breakdown
+from flopcli.analyses.hardware import Device
+from flopcli.analyses.roofline import Roofline
+from flopcli.core.request import Request
+from flopcli.core.result import Result
+from flopcli.counting import Counter
+from flopcli.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Extras:
+    by: str | None = None
+    depth: int | None = None
+    top: int | None = None
+    device: Device | None = None
+    precision: str | None = None
+    sparsity: bool = False
+
+    def __post_init__(self) -> None:
+        if self.by not in (None, "layer", "op"):
+            raise UsageError(f"--by takes layer or op, not '{self.by}'.")
+        if self.depth is not None and self.by != "layer":
+            raise UsageError("--depth goes with --by layer.")
+        if self.top is not None and not self.by:
+            raise UsageError("--top goes with --by layer or --by op.")
+
+    def count(self, counter: Counter, request: Request, backend: str | None) -> Result:
+        result = counter.count(request, backend)
+        roofline = Roofline(result, self.device, self.precision) if self.device else None
+        if roofline:
+            result.time = roofline.summary()
+        if (self.by or self.sparsity) and not result.graph:
+            result.notes.append(f"the {result.backend} backend gives totals only")
+        if self.by and result.graph:
+            result.breakdown = breakdown(result.graph, self.by, self.depth, self.top, roofline and roofline.describe)
+        if self.sparsity and result.graph:
+            nonzero = sparsity.nonzero_weights(counter.model, result.plan)
+            result.sparsity = sparsity.sparsity(result.graph, nonzero)
+            if nonzero is None:
+                result.notes.append("sparsity is unknown, since there are no stored weights to read")
+        return result

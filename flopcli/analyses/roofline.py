@@ -1,0 +1,75 @@
+"""Time on a device: a lower bound from FLOPs alone, and a roofline estimate that adds memory traffic."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from flopcli.analyses.hardware import PRECISION_BITS, Device, precision_of
+from flopcli.core import costs
+from flopcli.core.ops import Op
+from flopcli.core.result import Record, Result
+from flopcli.errors import FlopsError
+
+
+class OpTime(NamedTuple):
+    flops: int
+    bytes: int
+    compute_seconds: float
+    memory_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.compute_seconds, self.memory_seconds)
+
+
+class Roofline:
+    """One result on one device. Without a `precision`, each product runs in the dtype of its operands."""
+
+    def __init__(self, result: Result, device: Device, precision: str | None) -> None:
+        self.result, self.device, self.precision = result, device, precision
+        by_dtype = {precision: result.macs} if precision else result.macs_by_dtype
+        if by_dtype is None and not device.any_peak:
+            raise FlopsError(f"the {result.backend} backend does not tell dtypes. Give --dtype.")
+        self.macs_by_precision = [(precision_of(dtype), macs) for dtype, macs in (by_dtype or {}).items()]
+        self.macs_by_precision = self.macs_by_precision or [("fp32", result.macs)]
+        # Other FLOPs take the peak of the precision that most MACs run in.
+        self.main_precision = self.macs_by_precision[0][0]
+        self.peak = device.peak(self.main_precision)
+        self.bandwidth = (device.bandwidth_gbs or 0) * 1e9
+
+    def time(self, op: Op) -> OpTime:
+        macs = costs.macs(op)
+        flops = 2 * macs + costs.other_flops(op)
+        peak = self.device.peak(precision_of(costs.compute_dtype(op))) if macs and not self.precision else self.peak
+        moved = costs.bytes_moved(op, PRECISION_BITS[self.precision] if self.precision else None)
+        return OpTime(flops, moved, flops / peak, moved / self.bandwidth)
+
+    def summary(self) -> Record:
+        graph = self.result.graph
+        estimate = self.describe(graph.ops) if graph else {}
+        return {
+            "hardware": self.device.name,
+            "dtype": "+".join(precision for precision, _ in self.macs_by_precision),
+            "peak_tflops": self.peak / 1e12,
+            "bandwidth_gbs": self.device.bandwidth_gbs,
+            "min_seconds": sum(2 * macs / self.device.peak(precision) for precision, macs in self.macs_by_precision),
+            **{
+                name: estimate.get(name)
+                for name in ("roofline_seconds", "memory_bound_share", "bytes_moved", "intensity")
+            },
+        }
+
+    def describe(self, ops: Sequence[Op]) -> Record:
+        if not self.bandwidth:
+            return {}
+        times = [self.time(op) for op in ops]
+        seconds, moved = sum(time.seconds for time in times), sum(time.bytes for time in times)
+        waiting = sum(time.seconds for time in times if time.memory_seconds > time.compute_seconds)
+        return {
+            "bytes_moved": moved,
+            "intensity": sum(time.flops for time in times) / moved if moved else None,
+            "roofline_seconds": seconds,
+            "memory_bound_share": waiting / seconds if seconds else 0.0,
+            "bound": None if not seconds else "memory" if 2 * waiting > seconds else "compute",
+        }

@@ -1,0 +1,38 @@
+"""What would be left if zero weights were skipped. This is the one analysis that reads the weights."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Any
+
+from flopcli.core import costs, flow
+from flopcli.core.ops import Graph
+from flopcli.core.request import Plan
+from flopcli.core.result import Record
+from flopcli.sources.model import Model
+
+
+def nonzero_weights(model: Model, plan: Plan) -> dict[str, int] | None:
+    """Non-zero elements by weight name, or None if the model has no trained weights to read."""
+    opened: Any = model
+    if model.format == "ONNX":
+        from flopcli.backends.onnx.backend import nonzero_weights as read
+    else:
+        from flopcli.backends.trace.weights import nonzero_weights as read  # type: ignore[assignment]
+    return read(opened, plan)
+
+
+def sparsity(graph: Graph, nonzero: dict[str, int] | None) -> Record:
+    if nonzero is None:
+        return {"nonzero_params": None, "nonzero_macs": None}
+    weights = {weight.tensor.buffer: weight for weight in graph.weights}
+    origins = flow.weight_origins(graph)
+    remaining = Fraction()
+    for op in graph.ops:
+        density = Fraction(1)
+        for factor in op.inputs[:2] if op.kind in costs.MACS else ():
+            if behind := [weights[buffer] for buffer in origins.get(factor.buffer, ())]:
+                weight = max(behind, key=lambda weight: weight.tensor.numel)
+                density = min(density, Fraction(nonzero[weight.name], weight.tensor.numel or 1))
+        remaining += costs.macs(op) * density
+    return {"nonzero_params": sum(nonzero[weight.name] for weight in graph.weights), "nonzero_macs": round(remaining)}

@@ -1,0 +1,1 @@
+"""The `onnx` backend: walks a graph node by node and translates each."""

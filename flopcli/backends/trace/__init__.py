@@ -1,0 +1,1 @@
+"""The `trace` backend: runs a PyTorch model and translates its ATen calls."""

@@ -1,0 +1,62 @@
+"""Counts on shapes alone, and for real only when the model reads a value that was skipped."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from math import prod
+
+import torch
+
+from flopcli.backends.trace.tracer import Tracer
+from flopcli.core.ops import Graph
+from flopcli.core.request import Plan
+from flopcli.errors import FlopsError
+from flopcli.hollow.execute import below_autograd
+from flopcli.hollow.values import ValueNeeded
+from flopcli.sources.torch_model import TorchModel, require_memory
+
+SMALL_INPUT = 2**22  # elements; on less, a real pass is cheap enough to get a second opinion on any error
+BYTES_PER_INPUT_ELEMENT = 400  # a rough peak for convolutional networks
+
+
+def count(model: TorchModel, plan: Plan) -> Graph:
+    elements = sum(prod(spec.shape) for spec in plan.inputs)
+    uses_autograd = False
+    if model.hollow_runs:
+        try:
+            return trace(model, plan, real=False)
+        except FlopsError:
+            raise
+        except Exception as error:
+            message = str(error).lower()
+            lacked_data = isinstance(error, (ValueNeeded, NotImplementedError)) or "meta" in message
+            uses_autograd = "require grad" in message or "in the graph" in message
+            if not (lacked_data or uses_autograd or (elements <= SMALL_INPUT and model.is_cheap_to_run(plan))):
+                raise
+    require_memory(elements * BYTES_PER_INPUT_ELEMENT)
+    graph = trace(model, plan, real=True, uses_autograd=uses_autograd)
+    if model.hollow_runs:
+        graph.notes.append("counted on a real, seeded pass; where the model branches on values, others may differ")
+    return graph
+
+
+def trace(model: TorchModel, plan: Plan, real: bool, uses_autograd: bool = False) -> Graph:
+    training = model.loading.training
+    with (
+        torch.inference_mode(False),
+        model.lend(plan, real) as lent,
+        _slow_paths(),
+        nullcontext() if uses_autograd else below_autograd(),
+        torch.set_grad_enabled(training or uses_autograd),
+    ):
+        return Tracer(lent, real, training).trace()
+
+
+@contextmanager
+def _slow_paths() -> Iterator[None]:
+    """The transformer fast path hides its layers and drops padding, which is priced like any masked token."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)

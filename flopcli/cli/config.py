@@ -1,0 +1,72 @@
+"""Reads a TOML file of models and options."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flopcli.analyses.hardware import Device, parse_devices
+from flopcli.cli.options import OPTIONS, PER_MODEL, parse_option
+from flopcli.errors import UsageError, did_you_mean
+
+COMMAND_LINE_ONLY = ("trust", "config")
+
+
+class Config(NamedTuple):
+    options: dict[str, Any]
+    models: list[tuple[str, dict[str, Any]]]  # each with its own options
+    devices: dict[str, Device]
+    folder: Path = Path()
+
+
+def read_config(path: Path) -> Config:
+    import tomllib
+
+    try:
+        content = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise UsageError(f"the config {path} cannot be read ({error.strerror}). Check the path.") from error
+    except UnicodeDecodeError as error:
+        raise UsageError(f"the config {path} is not UTF-8, as TOML must be. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise UsageError(f'the config {path} is not valid TOML: {error}. Text such as "3M" needs quotes.') from error
+    try:
+        devices = parse_devices(content.pop("devices", {}))
+        entries = content.pop("models", [])
+        models = [_model(entry, path.parent) for entry in (entries if isinstance(entries, list) else [entries])]
+        return Config(_options(content, OPTIONS, path.parent, ("models", "devices")), models, devices, path.parent)
+    except UsageError as error:
+        raise UsageError(f"{path}: {error}") from None
+
+
+def _model(entry: Any, folder: Path) -> tuple[str, dict[str, Any]]:
+    if isinstance(entry, str):
+        return entry, {}
+    if not isinstance(entry, dict) or not isinstance(entry.get("model"), str):
+        raise UsageError('each of `models` is a name, or a [[models]] table with a key such as model = "best.pt".')
+    return entry.pop("model"), _options(entry, PER_MODEL, folder, ("model",))
+
+
+def _options(table: dict[str, Any], allowed: Collection[str], folder: Path, others: tuple[str, ...]) -> dict[str, Any]:
+    options = {}
+    for typed, value in table.items():
+        key = typed.replace("-", "_")
+        if key in COMMAND_LINE_ONLY:
+            raise UsageError(f"'{typed}' can be given only on the command line, as --{key}.")
+        if key in OPTIONS and key not in allowed:
+            raise UsageError(f"'{typed}' applies to all models. Move it above the first [[models]].")
+        if key not in allowed:
+            raise UsageError(f"unknown key '{typed}'.{did_you_mean(key, [*allowed, *others])}")
+        if key in options:
+            raise UsageError(f"'{typed}' is set twice. Keep one.")
+        if key == "dim" and isinstance(value, dict):
+            value = [f"{name}={length}" for name, length in value.items()]
+        options[key] = _relative_to(folder, parse_option(key, value, typed))
+    return options
+
+
+def _relative_to(folder: Path, value: Any) -> Any:
+    if isinstance(value, list):
+        return [_relative_to(folder, item) for item in value]
+    return folder / value if isinstance(value, Path) else value

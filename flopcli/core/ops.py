@@ -1,0 +1,122 @@
+"""The operator record that every backend translates to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from enum import StrEnum
+from functools import cache
+from math import prod
+from typing import Any, NamedTuple
+
+Shape = tuple[int, ...]
+NO_BUFFER = -1
+
+
+class Kind(StrEnum):
+    """What an operator does, which decides its formula."""
+
+    # Priced in MACs. The inputs are the factors, then any biases.
+    CONV = "conv"
+    CONV_TRANSPOSE = "conv transpose"
+    MATMUL = "matmul"
+    EXPERTS = "experts"
+    RECURRENT = "recurrent"
+    ATTENTION = "attention"
+    CUSTOM = "custom"
+    # Priced in other FLOPs.
+    ACTIVATION = "activation"
+    ELEMENTWISE = "elementwise"
+    BATCH_NORM = "batch norm"
+    NORM = "norm"
+    SOFTMAX = "softmax"
+    POOL = "pool"
+    RESAMPLE = "resample"
+    REDUCE = "reduce"
+    SORT = "sort"
+    FFT = "fft"
+    # Free of arithmetic, though they move data.
+    COPY = "copy"
+    LOOKUP = "lookup"
+    # No rule is known, so the count is a lower bound.
+    UNCOUNTED = "uncounted"
+
+
+class Tensor(NamedTuple):
+    """An operand. Views of one piece of memory share a `buffer` number."""
+
+    shape: Shape
+    dtype: str
+    buffer: int = NO_BUFFER
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    def shaped(self, *shape: int) -> Tensor:
+        return Tensor(shape, self.dtype, self.buffer)
+
+
+class Work(NamedTuple):
+    """What a translation rule says of an operator: the first fields of an `Op`."""
+
+    kind: Kind
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    extent: int = 1
+
+
+class Op(NamedTuple):
+    """One executed operator."""
+
+    kind: Kind
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    extent: int  # terms behind each output value: a product's inner length, a pooling window; a custom rule's MACs
+    name: str
+    layer: str
+    repeat: int = 1  # trips of the loops around it
+    passes_gradient: bool = True
+    attributes: dict[str, Any] | None = None  # kept for uncounted operators, since a user's rule may need them
+
+    @property
+    def output(self) -> Tensor:
+        return self.outputs[0]
+
+
+class Weight(NamedTuple):
+    """One parameter tensor, listed once however often it is used."""
+
+    name: str
+    layer: str
+    tensor: Tensor
+    trainable: bool = True
+
+
+class Layer(NamedTuple):
+    type: str
+    output: Shape | None
+
+
+class Graph(NamedTuple):
+    """One pass through a model. Every figure and analysis is a query on this."""
+
+    ops: list[Op]
+    weights: list[Weight]
+    inputs: list[Tensor]
+    outputs: list[int]  # buffers
+    layers: dict[str, Layer]
+    notes: list[str]
+    sized: bool = True  # False when operators without MACs were left out because their shapes depend on data
+    gradient_inputs: Sequence[int] = ()  # the buffers of inputs that ask for a gradient
+
+
+@cache
+def bits(dtype: str) -> int:
+    """The width of a dtype, which is the first number in its name."""
+    width = re.search(r"\d+", dtype)
+    return int(width[0]) if width else 8
+
+
+def is_float(dtype: str) -> bool:
+    return "float" in dtype or "complex" in dtype

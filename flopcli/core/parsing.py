@@ -1,0 +1,133 @@
+"""Sizes, shapes and quantities as people type them."""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from math import prod
+
+from flopcli.core.request import MAX_SIDE, InputOption, Size
+from flopcli.errors import UsageError, did_you_mean
+
+MAX_SWEEP = 1_000
+MAX_LENGTH = 2**24
+MAX_ELEMENTS = 2**40
+MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
+DTYPE_ALIASES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "half": "float16"}
+DTYPE_ALIASES |= {"float": "float32", "double": "float64", "long": "int64", "int": "int32"}
+INPUT_DTYPES = (*DTYPE_ALIASES.values(), "int16", "int8", "uint8", "bool", "complex64")
+TIMES = "[xX×]"
+DIGITS = r"\d{1,18}"
+
+
+def parse_sizes(values: Iterable[object]) -> list[Size]:
+    """`640`, `320,640`, `480x640` and `320:1280:32`."""
+    sizes: list[Size] = []
+    for word in _words(values):
+        if pair := re.fullmatch(f"({DIGITS}){TIMES}({DIGITS})", word):
+            height, width = (_bounded(int(side), "image size", MAX_SIDE) for side in pair.groups())
+            sizes.append((height, width))
+        else:
+            forms = "640, 480x640 or 320:1280:32"
+            sizes += [(side, side) for side in _span(word, "image size", MAX_SIDE, forms)]
+        _check_sweep(len(sizes), "image sizes")
+    return sizes
+
+
+def parse_lengths(values: Iterable[object]) -> list[int]:
+    lengths: list[int] = []
+    for word in _words(values):
+        lengths += _span(word, "sequence length", MAX_LENGTH, "1024 or 128:1024:128")
+        _check_sweep(len(lengths), "sequence lengths")
+    return lengths
+
+
+def parse_count(value: object, what: str = "value", limit: int = MAX_LENGTH) -> int:
+    if not re.fullmatch(f"-?{DIGITS}", str(value).strip()):
+        raise UsageError(f"'{value}' is not a whole number.")
+    return _bounded(int(str(value)), what, limit)
+
+
+def parse_input(text: object) -> InputOption:
+    """`[NAME=]1x80x3000[:dtype]`."""
+    match = re.fullmatch(rf"(?:(.+)=)?(scalar|{DIGITS}(?:(?:{TIMES}|,){DIGITS})*)(?::(\w+))?", str(text).strip())
+    if not match:
+        raise UsageError(f"'{text}' is not an input. Write it as [NAME=]1x80x3000[:dtype].")
+    name, axes, dtype = match.groups()
+    shape = tuple(map(int, re.findall(r"\d+", axes)))
+    if prod(max(axis, 1) for axis in shape) > MAX_ELEMENTS:
+        raise UsageError(f"input '{text}' is too large: the limit is {MAX_ELEMENTS:,} elements.")
+    dtype = dtype and DTYPE_ALIASES.get(dtype.lower(), dtype.lower())
+    if dtype and dtype not in INPUT_DTYPES:
+        raise UsageError(f"'{dtype}' is not an input dtype.{did_you_mean(dtype, INPUT_DTYPES)} Try float32 or int64.")
+    return InputOption(name, shape, dtype)
+
+
+def parse_dim(text: object) -> tuple[str, int]:
+    match = re.fullmatch(rf"(.+?) *= *({DIGITS})", str(text).strip())
+    if not match:
+        raise UsageError(f"'{text}' is not an axis. Write it as NAME=N, such as seq_len=128.")
+    return match[1], _bounded(int(match[2]), "axis length", MAX_LENGTH, least=0)
+
+
+def parse_quantity(value: object) -> Decimal:
+    """`3M`, `3m`, `3e6`, `3_000_000`, `3,000,000` or `174.6B`, exactly."""
+    text = str(value).strip().lower().replace("_", "")
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3}){2,}", text):  # one comma alone could be a decimal mark
+        text = text.replace(",", "")
+    match = re.fullmatch(r"((?:\d{1,30}\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?) ?([kmbgt]?)", text)
+    if not match:
+        comma = " A lone comma is ambiguous: use a point for decimals." if "," in text else ""
+        raise UsageError(f"'{value}' is not a quantity.{comma} Write it as 6, 5.5, 3M, 3e6 or 3_000_000.")
+    return Decimal(match[1]) * MULTIPLIERS[match[2]]
+
+
+def parse_giga(value: object) -> Decimal:
+    """A limit in GFLOPs or GMACs. With a suffix it counts single operations, so `500M` is 0.5."""
+    return parse_quantity(value) / (10**9 if str(value).strip()[-1:].isalpha() else 1)
+
+
+def parse_positive(value: object) -> Decimal:
+    if not (quantity := parse_quantity(value)):
+        raise UsageError("the value must be more than 0.")
+    return quantity
+
+
+def parse_share(value: object) -> Decimal:
+    """`40%` or `0.4`."""
+    text = str(value).strip()
+    if text.endswith("%"):
+        return parse_quantity(text[:-1]) / 100
+    if (share := parse_quantity(text)) > 1 or text == "1":
+        raise UsageError(f"'{value}' is ambiguous. Write a percentage as {value}%, or a fraction such as 0.02.")
+    return share
+
+
+def _words(values: Iterable[object]) -> list[str]:
+    words = [word for value in values for word in re.split(r"[,\s]+", str(value)) if word]
+    if not words:
+        raise UsageError("no value was given.")
+    return words
+
+
+def _span(word: str, what: str, limit: int, forms: str) -> range:
+    if re.fullmatch(f"-?{DIGITS}", word):
+        return range(_bounded(int(word), what, limit), int(word) + 1)
+    if not re.fullmatch(f"{DIGITS}:{DIGITS}:{DIGITS}", word):
+        raise UsageError(f"'{word}' is not a valid {what}. Write it as {forms}; the limit is {limit:,}.")
+    start, stop, step = map(int, word.split(":"))
+    if step < 1 or stop < start:
+        raise UsageError(f"the range '{word}' is empty. Write it as START:STOP:STEP, rising, with a step of 1 or more.")
+    span = range(_bounded(start, what, limit), _bounded(stop, what, limit) + 1, step)
+    _check_sweep(len(span), f"{what}s")
+    return span
+
+
+def _bounded(value: int, what: str, limit: int, least: int = 1) -> int:
+    if not least <= value <= limit:
+        raise UsageError(f"{what} {value} is out of range: the limits are {least} and {limit:,}.")
+    return value
+
+
+def _check_sweep(points: int, what: str) -> None:
+    if points > MAX_SWEEP:
+        raise UsageError(f"{points:,} {what} are too many: the limit is {MAX_SWEEP:,}. Use a larger step.")

@@ -1,0 +1,149 @@
+"""One count, and the report that holds a command's counts."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from flopcli.core import costs, flow
+from flopcli.core.ops import Graph, Kind
+from flopcli.core.request import Plan, Request, size_text
+
+SCHEMA = 1
+Record = dict[str, Any]  # a JSON object; docs/json.md lists the fields of each
+
+
+class Totals(NamedTuple):
+    """The answer of a backend that has no operator list."""
+
+    macs: int
+    params: int | None = None
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Result:
+    """One model at one input, by one backend. The attributes are the JSON fields."""
+
+    model: str
+    backend: str
+    plan: Plan = field(repr=False)
+    macs: int
+    params: int | None
+    notes: list[str]
+    graph: Graph | None = field(default=None, repr=False, compare=False)
+    fused: bool | None = None
+    job: int = field(default=0, repr=False)  # which of a command's models it is
+    request: Request | None = field(default=None, repr=False)
+    breakdown: list[Record] | None = field(default=None, repr=False)
+    time: Record | None = field(default=None, repr=False)
+    latency: Record | None = field(default=None, repr=False)
+    sparsity: Record | None = field(default=None, repr=False)
+    training: Record | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(cls, model: str, backend: str, plan: Plan, counted: Graph | Totals) -> Result:
+        notes = [*plan.notes, *counted.notes]
+        fused = True if "fused" in notes else False if "not fused" in notes else None
+        if isinstance(counted, Totals):
+            return cls(model, backend, plan, counted.macs, counted.params, notes, None, fused)
+        params = sum(weight.tensor.numel for weight in counted.weights)
+        return cls(model, backend, plan, sum(map(costs.macs, counted.ops)), params, notes, counted, fused)
+
+    @property
+    def imgsz(self) -> list[int] | None:
+        return list(self.plan.imgsz) if self.plan.imgsz else None
+
+    @property
+    def seq_len(self) -> int | None:
+        return self.plan.seq_len
+
+    @property
+    def inputs(self) -> list[Record]:
+        return [{"name": name, "shape": list(shape), "dtype": dtype} for name, shape, dtype in self.plan.inputs]
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.macs
+
+    @property
+    def gflops(self) -> float:
+        return self.flops / 10**9
+
+    @property
+    def gmacs(self) -> float:
+        return self.macs / 10**9
+
+    @cached_property
+    def other_flops(self) -> int | None:
+        return sum(map(costs.other_flops, self.graph.ops)) if self.graph and self.graph.sized else None
+
+    @cached_property
+    def uncounted(self) -> dict[str, int]:
+        uncounted = Kind.UNCOUNTED
+        return dict(Counter(op.name for op in self.graph.ops if op.kind is uncounted)) if self.graph else {}
+
+    @property
+    def complete(self) -> bool | None:
+        return not self.uncounted if self.graph else None
+
+    @cached_property
+    def macs_by_dtype(self) -> dict[str, int] | None:
+        if not self.graph:
+            return None
+        totals: Counter[str] = Counter()
+        for op in self.graph.ops:
+            if op.kind in costs.MACS:
+                totals[costs.compute_dtype(op)] += costs.macs(op)
+        return dict(totals.most_common())
+
+    @cached_property
+    def weight_bytes(self) -> int | None:
+        return sum(costs.size_in_bytes(weight.tensor) for weight in self.graph.weights) if self.graph else None
+
+    @cached_property
+    def peak_activation_bytes(self) -> int | None:
+        return flow.peak_activation_bytes(self.graph) if self.graph and self.graph.sized else None
+
+    @property
+    def label(self) -> str:
+        """The model with its size, as it could be typed."""
+        if self.plan.imgsz:
+            return f"{self.model}@{size_text(self.plan.imgsz)}"
+        return f"{self.model} ({self.seq_len} tokens)" if self.seq_len else self.model
+
+    def to_json(self) -> Record:
+        record = {name: getattr(self, name) for name in JSON_FIELDS}
+        return record | {name: value for name in OPTIONAL_FIELDS if (value := getattr(self, name)) is not None}
+
+
+JSON_FIELDS = (
+    *("model", "backend", "imgsz", "seq_len", "inputs", "flops", "macs", "params", "gflops", "gmacs", "other_flops"),
+    *("macs_by_dtype", "weight_bytes", "peak_activation_bytes", "fused", "complete", "uncounted", "notes"),
+)
+OPTIONAL_FIELDS = ("breakdown", "time", "latency", "sparsity", "training")
+
+
+class Failure(NamedTuple):
+    model: str
+    imgsz: tuple[int, int] | None
+    message: str
+    cause: BaseException | None = None
+
+
+@dataclass
+class Report:
+    """Everything that one command found."""
+
+    results: list[Result] = field(default_factory=list)
+    errors: list[Failure] = field(default_factory=list)
+    over_budget: bool = False
+    sections: dict[str, Any] = field(default_factory=dict)  # `comparisons`, `checks` or `training`
+
+    @property
+    def exit_code(self) -> int:
+        if self.over_budget:
+            return 3
+        return 1 if self.errors or any(result.complete is False for result in self.results) else 0

@@ -1,0 +1,167 @@
+"""The one way through: a name becomes a model, a backend counts it, and the counts fill a report."""
+
+from __future__ import annotations
+
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from flopcli import backends, sources
+from flopcli.cache import Cache
+from flopcli.core.ops import Graph
+from flopcli.core.parsing import parse_sizes
+from flopcli.core.request import InputOption, Loading, Plan, Request, Size, shape_text
+from flopcli.core.result import Failure, Report, Result, Totals
+from flopcli.core.rules import apply_rules
+from flopcli.errors import FlopsError, LoadError, UsageError, summarize
+from flopcli.sources.model import Model
+
+DEFAULT_BACKENDS = {"PyTorch": "trace", "ONNX": "onnx"}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One model, and every input and backend that it is to be counted with."""
+
+    model: Any  # a name, or an object from the Python API
+    sizes: Sequence[Size] = ()
+    lengths: Sequence[int] = ()
+    batch: int | None = None
+    inputs: Sequence[InputOption] = ()
+    dims: Sequence[tuple[str, int]] = ()
+    backends: Sequence[str] = ()
+    loading: Loading = field(default_factory=Loading)
+    assume_free: Sequence[str] = ()
+    folder: Path = Path()  # what a path in `model` is relative to
+
+    @property
+    def name(self) -> str:
+        module = self.model[0] if isinstance(self.model, tuple) and self.model else self.model
+        return module if isinstance(module, str) else type(module).__name__
+
+    def requests(self) -> list[Request]:
+        points = product(self.sizes or [None], self.lengths or [None])
+        return [Request(size, length, self.batch, tuple(self.inputs), tuple(self.dims)) for size, length in points]
+
+
+def split_size(name: str) -> tuple[str, list[Size]]:
+    """`MODEL@1280` as its two parts. A file may have an @ in its own name."""
+    match = re.fullmatch(r"(.+)@(-?[\d,:xX×]+)", name)
+    return (match[1], parse_sizes([match[2]])) if match and not os.path.isfile(name) else (name, [])
+
+
+class Counter:
+    """Counts one model, and opens it only when the cache cannot answer."""
+
+    def __init__(self, job: Job, cache: Cache | None, resources: ExitStack) -> None:
+        self.job, self._resources = job, resources
+        with _as_load_error():
+            self.source = sources.locate(job.model, job.folder)
+            content = None if job.loading.trust else self.source.content
+            self._cache = cache if content else None
+            self._key = cache.model_key(content(), self.source.packages) if cache and content else None
+
+    @cached_property
+    def model(self) -> Model:
+        with _as_load_error():
+            return self._resources.enter_context(sources.open_model(self.source, self.job.loading))
+
+    def count(self, request: Request, backend_name: str | None = None) -> Result:
+        default = DEFAULT_BACKENDS[self.source.format]
+        backend = backends.find(backend_name or default)
+        if backend.reads not in (None, self.source.format):
+            raise FlopsError(f"the {backend.name} backend reads only {backend.reads} models. Use --backend {default}.")
+        cache = self._cache if backend.name == default else None
+        key = self._key, self.job.loading, request
+        found = cache.load(key) if cache else None
+        plan, counted = found or self._count_afresh(request, backend)
+        if isinstance(counted, Graph):
+            if cache and not found and self.model.cacheable and self._is_unchanged:
+                cache.store(key, plan, counted)
+            counted = apply_rules(counted, self.job.assume_free)
+        return Result.of(self.job.name, backend.name, _noting_unused(plan, request), counted)
+
+    @cached_property
+    def _is_unchanged(self) -> bool:
+        """A trainer may have replaced the file between its being hashed and its being opened."""
+        assert self._cache and self.source.content
+        return self._key == self._cache.model_key(self.source.content(), self.source.packages)
+
+    def _count_afresh(self, request: Request, backend: backends.Backend) -> tuple[Plan, Graph | Totals]:
+        plan = self.model.plan(request)
+        try:
+            return plan, backend.count(self.model, plan)
+        except FlopsError:
+            raise
+        except (Exception, SystemExit) as error:
+            shapes = ", ".join(shape_text(spec.shape) for spec in plan.inputs)
+            if backend.name != DEFAULT_BACKENDS[self.source.format]:
+                raise FlopsError(f"the {backend.name} backend failed on {shapes} ({summarize(error)}).") from error
+            advice = "Try another --imgsz or --input" if plan.imgsz else "Check --input and --seq-len"
+            raise FlopsError(f"the model cannot take {shapes} ({summarize(error)}). {advice}.") from error
+
+
+Step = Callable[[Counter, Request, str | None], Result]
+Progress = Callable[[str, int, int], None]
+
+
+def run(jobs: Sequence[Job], step: Step, report: Report, cache: bool = True, progress: Progress | None = None) -> None:
+    """Takes `step` at each point of each job, filling `report` as it goes. A failure does not stop the rest."""
+    for name in {name for job in jobs for name in job.backends}:
+        backends.find(name)
+    store = Cache() if cache else None
+    points = [list(product(job.requests(), job.backends or [None])) for job in jobs]
+    done, total = 0, sum(map(len, points))
+    for position, (job, job_points) in enumerate(zip(jobs, points)):
+        with ExitStack() as resources, warnings.catch_warnings(action="ignore"):
+            counter, answered = None, set()
+            for index, (request, backend) in enumerate(job_points):
+                if progress:
+                    progress(job.name, done + index, total)
+                try:
+                    counter = counter or Counter(job, store, resources)
+                    result = step(counter, request, backend)
+                except UsageError:
+                    raise
+                except LoadError as error:
+                    report.errors.append(Failure(job.name, None, str(error), error))
+                    break
+                except Exception as error:
+                    report.errors.append(Failure(job.name, request.imgsz, summarize(error), error))
+                    continue
+                # A sweep along an axis that this model lacks gives one row, not many equal ones.
+                point = (result.imgsz and request.imgsz, result.seq_len and request.seq_len, result.backend)
+                if (point, result.plan.inputs) not in answered:
+                    answered.add((point, result.plan.inputs))
+                    result.job, result.request = position, request
+                    report.results.append(result)
+        done += len(job_points)
+    if store:
+        store.trim()
+
+
+@contextmanager
+def _as_load_error() -> Iterator[None]:
+    try:
+        yield
+    except FlopsError:
+        raise
+    except OSError as error:
+        raise LoadError(
+            f"it cannot be read ({error.strerror or error}). Check the path and its permissions."
+        ) from error
+    except Exception as error:
+        raise LoadError(f"it could not be loaded ({summarize(error)}). --debug shows the traceback.") from error
+
+
+def _noting_unused(plan: Plan, request: Request) -> Plan:
+    unused = {"--imgsz": request.imgsz and not plan.imgsz, "--seq-len": request.seq_len and not plan.seq_len}
+    notes = [f"{option} does not apply to this model's inputs" for option, is_unused in unused.items() if is_unused]
+    return plan._replace(notes=(*plan.notes, *notes)) if notes else plan

@@ -1,0 +1,1 @@
+"""Hollow tensors: PyTorch tensors that have a shape and no data, so that a model runs without arithmetic."""

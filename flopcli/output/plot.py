@@ -1,0 +1,160 @@
+"""Charts of a report, drawn without a display."""
+
+from __future__ import annotations
+
+import io
+from collections import defaultdict
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from flopcli.core.result import Record, Report, Result
+from flopcli.errors import FlopsError
+from flopcli.output import numbers
+from flopcli.output.table import printable
+
+# Okabe and Ito's palette, which colour-blind readers can tell apart.
+COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
+MARKERS = "osD^vPX*"
+MAX_BARS = 40
+STYLE: Any = {
+    **{"font.size": 10, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False},
+    **{"axes.axisbelow": True, "grid.alpha": 0.3, "legend.frameon": False, "svg.hashsalt": "flops"},
+}
+
+
+def draw(report: Report, image_format: str) -> bytes:
+    with matplotlib.rc_context(STYLE):
+        figure = Figure(figsize=(7, 4.3), layout="constrained")
+        _choose_chart(figure.subplots(), report)
+        image = io.BytesIO()
+        figure.savefig(image, format=image_format, dpi=200, metadata={"Date": None} if image_format == "svg" else None)
+    return image.getvalue()
+
+
+def _choose_chart(axes: Axes, report: Report) -> None:
+    results = report.results
+    series: defaultdict[str, list[Result]] = defaultdict(list)
+    for result in results:
+        series[_name(result.model, result)].append(result)
+    changed = [comparison for comparison in report.sections.get("comparisons", ()) if "breakdown" in comparison]
+    if any(result.time for result in results):
+        _roofline(axes, results)
+    elif changed:
+        deltas = {c["model"]: {row["name"]: row["flops_delta"] / 1e9 for row in c["breakdown"]} for c in changed}
+        _bars(axes, deltas, f"Change in GFLOPs against {changed[0]['baseline']}")
+    elif any(result.breakdown for result in results):
+        rows = {_name(r.label, r): {row["name"]: row["flops"] / 1e9 for row in r.breakdown or ()} for r in results}
+        _bars(axes, rows, "GFLOPs")
+    elif any(len({_position(result) for result in points}) > 1 for points in series.values()):
+        _sweep(axes, series)
+    elif results[0].latency:
+        medians = {_name(r.label, r): 1e3 * (r.latency or {})["median_seconds"] for r in results}
+        _bars(axes, {"": medians}, "Median latency (ms)")
+    else:
+        _bars(axes, {"": {_name(result.label, result): result.gflops for result in results}}, "GFLOPs")
+
+
+def _name(label: str, result: Result) -> str:
+    label = label if len(label) <= 48 else f"{label[:16]}…{label[-31:]}"
+    label += "" if result.graph else f" ({result.backend})"
+    return printable(label + (" (lower bound)" if result.complete is False else ""))
+
+
+def _position(result: Result) -> float:
+    return result.seq_len or (max(result.imgsz) if result.imgsz else 0)
+
+
+def _look(index: int) -> Record:
+    return {"color": COLOURS[index % len(COLOURS)], "marker": MARKERS[index % len(MARKERS)]}
+
+
+def _sweep(axes: Axes, series: dict[str, list[Result]]) -> None:
+    results = [result for points in series.values() for result in points]
+    timed = results[0].latency is not None
+    lines = []
+    for index, points in enumerate(series.values()):
+        points = sorted(points, key=_position)
+        heights = [1e3 * (point.latency or {})["median_seconds"] if timed else point.gflops for point in points]
+        lines += axes.plot(
+            list(map(_position, points)), heights, markersize=5 if len(points) < 20 else 3, **_look(index)
+        )
+    is_square = all(len(set(result.imgsz or ())) < 2 for result in results)
+    side = "Image size (pixels)" if is_square else "Image size, longer side (pixels)"
+    axes.set_xlabel("Sequence length (tokens)" if results[0].seq_len else side)
+    axes.set_ylabel("Median latency (ms)" if timed else "GFLOPs per forward pass")
+    positions = sorted(set(map(_position, results)))
+    axes.set_xticks(positions) if len(positions) <= 8 else axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_ylim(bottom=0)
+    axes.grid()
+    axes.legend(lines, list(series), ncols=1 + len(series) // 12)
+
+
+def _bars(axes: Axes, series: dict[str, dict[str, float]], title: str) -> None:
+    sizes: defaultdict[str, float] = defaultdict(float)
+    for values in series.values():
+        for name, value in values.items():
+            sizes[name] += abs(value)
+    names = list(sizes)
+    if len(names) > MAX_BARS:
+        kept = set(sorted(names, key=lambda name: -sizes[name])[: MAX_BARS - 1])
+        rest = f"({len(names) - len(kept)} more)"
+        names = [*(name for name in names if name in kept), rest]
+        series = {s: v | {rest: sum(x for n, x in v.items() if n not in kept)} for s, v in series.items()}
+    height, groups = 0.8 / len(series), []
+    for index, values in enumerate(series.values()):
+        lengths = [values.get(name, 0) for name in names]
+        places = [row - 0.4 + height * (index + 0.5) for row in range(len(names))]
+        groups.append(axes.barh(places, lengths, height, color=_look(index)["color"]))
+        axes.bar_label(groups[-1], [numbers.decimal(length) for length in lengths], padding=3, fontsize=8)
+    axes.set_yticks(range(len(names)), [printable(name[-60:]) for name in names])
+    axes.set_ylim(max(len(names), 1) - 0.4, -0.6)
+    axes.set_xlabel(printable(title))
+    axes.use_sticky_edges = all(value >= 0 for values in series.values() for value in values.values())
+    axes.margins(x=0.12)
+    axes.grid(axis="x")
+    figure: Any = axes.figure
+    figure.set_figheight(min(1.4 + 0.22 * len(names) * (0.4 + 0.6 * len(series)), 30))
+    if "" not in series:
+        figure.legend(groups, list(map(printable, series)), loc="outside upper center", ncols=min(len(series), 3))
+
+
+def _roofline(axes: Axes, results: list[Result]) -> None:
+    """A point for each model, or for each row of its breakdown, at the speed that the estimate gives it."""
+    timed = [(result, result.time) for result in results if result.time and result.time["roofline_seconds"]]
+    if not timed:
+        raise FlopsError("a roofline chart needs a bandwidth and an operator list. Give --bandwidth-gbs.")
+    handles, labels, intensities = [], [], []
+    for index, (result, time) in enumerate(timed):
+        rows = [row for row in result.breakdown or [time] if row["intensity"]]
+        speeds = [row["intensity"] * row["bytes_moved"] / row["roofline_seconds"] / 1e12 for row in rows]
+        areas = [
+            20 + 250 * row["roofline_seconds"] / time["roofline_seconds"] if result.breakdown else 50 for row in rows
+        ]
+        intensities += [row["intensity"] for row in rows]
+        handles.append(
+            axes.scatter([row["intensity"] for row in rows], speeds, areas, alpha=0.75, zorder=3, **_look(index))
+        )
+        labels.append(_name(result.label, result))
+        largest = sorted(zip(areas, speeds, rows), key=lambda point: -point[0])[:3] if result.breakdown else []
+        for rank, (_, speed, row) in enumerate(largest):
+            offset = {"xytext": (22, -14 - 11 * rank), "textcoords": "offset points", "fontsize": 8}
+            axes.annotate(
+                printable(row["name"]), (row["intensity"], speed), arrowprops={"arrowstyle": "-", "lw": 0.5}, **offset
+            )  # type: ignore[arg-type]
+    roofs = {(time["dtype"], time["peak_tflops"], time["bandwidth_gbs"]) for _, time in timed}
+    for style, (dtype, peak, bandwidth) in zip(["-", "--", ":", "-."], sorted(roofs)):
+        ridge = peak * 1e3 / bandwidth
+        left, right = min([ridge, *intensities]) / 4, max([ridge, *intensities]) * 4
+        handles += axes.plot([left, ridge, right], [left * bandwidth / 1e3, peak, peak], style, color="0.25")  # type: ignore[arg-type]
+        labels.append(printable(f"{timed[0][1]['hardware']}, {dtype}: {peak:g} TFLOPS, {bandwidth:g} GB/s"))
+    axes.set(xscale="log", yscale="log", xlabel="Arithmetic intensity (FLOPs per byte)")
+    axes.set_ylabel("Estimated throughput (TFLOPS)")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    axes.grid()
+    axes.legend(handles, labels, loc="lower right")

@@ -1,0 +1,86 @@
+"""Reports for programs: JSON and CSV, with exact figures."""
+
+from __future__ import annotations
+
+import csv
+import io
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from flopcli.core.request import shape_text
+from flopcli.core.result import SCHEMA, Record, Report
+from flopcli.output.table import printable
+from flopcli.version import __version__
+
+VERSIONED = ("torch", "torchvision", "ultralytics", "onnx")
+VERSIONED_BY_PREFIX = {"timm:": "timm", "hf:": "transformers"}
+LEADING = ("model", "backend", "imgsz", "seq_len", "inputs")
+
+
+def to_json(report: Report) -> str:
+    content = {
+        "schema": SCHEMA,
+        "versions": versions([result.model for result in report.results]),
+        "results": [result.to_json() for result in report.results],
+        **report.sections,
+        "errors": [{"model": model, "imgsz": imgsz, "message": message} for model, imgsz, message, _ in report.errors],
+    }
+    return json.dumps(content, indent=2)
+
+
+def versions(models: Sequence[str] = ()) -> dict[str, str | None]:
+    from importlib.metadata import PackageNotFoundError, version
+
+    extras = [package for prefix, package in VERSIONED_BY_PREFIX.items() if any(m.startswith(prefix) for m in models)]
+    found: dict[str, str | None] = {"flopcli": __version__} | dict.fromkeys([*VERSIONED, *extras])
+    for package in list(found)[1:]:
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found
+
+
+def csv_rows(report: Report) -> list[Record]:
+    """The most detailed list that the report has."""
+    if "checks" in report.sections:
+        return report.sections["checks"]
+    if not report.results:
+        return [report.sections["training"]] if report.sections.get("training") else []
+    comparisons = report.sections.get("comparisons", [])
+    if any("breakdown" in comparison for comparison in comparisons):
+        pair = ("model", "imgsz", "baseline", "baseline_imgsz")
+        return [{key: each[key] for key in pair} | row for each in comparisons for row in each.get("breakdown", ())]
+    rows, remaining = [], iter(comparisons)
+    for result in report.results:
+        record = result.to_json()
+        if "breakdown" in record:
+            rows += [{key: record[key] for key in LEADING} | row for row in record["breakdown"]]
+            continue
+        for section in ("time", "latency", "sparsity", "training"):
+            record |= record.pop(section, {})
+        rows.append(record | (next(remaining, {}) if result.job else {}) | {"complete": result.complete})
+    return rows
+
+
+def to_csv(rows: Sequence[Record]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, dict.fromkeys(key for row in rows for key in row), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _cell(key, value) for key, value in row.items()} for row in rows)
+    return text.getvalue().removesuffix("\n")
+
+
+def _cell(key: str, value: Any) -> Any:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, dict):
+        value = "; ".join(f"{name}: {count}" for name, count in value.items())
+    elif isinstance(value, list) and key in ("inputs", "notes"):
+        value = "; ".join(shape_text(item["shape"]) if key == "inputs" else item for item in value)
+    elif isinstance(value, list):
+        value = shape_text(value)
+    # A spreadsheet would run these as formulas.
+    if isinstance(value, str):
+        return printable(f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value)
+    return value

@@ -1,0 +1,1 @@
+"""ONNX files: reading them without their weights, and binding their inputs."""

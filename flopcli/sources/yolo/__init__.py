@@ -1,0 +1,1 @@
+"""Ultralytics models: checkpoints, YAML files and released names."""
