@@ -41,13 +41,19 @@ def backward_macs(graph: Graph) -> int:
 
 def active_params(graph: Graph, tokens: int) -> int:
     """All parameters, less the experts that a token does not visit."""
-    sizes = {weight.tensor.buffer: weight.tensor.numel for weight in graph.weights}
     origins = flow.weight_origins(graph)
     applied: Tally[int] = Tally()
+    grouped: set[int] = set()
     for op in graph.ops:
-        if op.kind is Kind.EXPERTS and (behind := origins.get(op.inputs[1].buffer)):
+        if op.kind in (Kind.EXPERTS, Kind.MATMUL) and (behind := origins.get(op.inputs[1].buffer)):
             applied[behind[0]] += costs.macs(op)
-    return sum(min(size, applied[buffer] // tokens) if buffer in applied else size for buffer, size in sizes.items())
+            grouped.update(behind if op.kind is Kind.EXPERTS else ())
+    total = 0
+    for name, _, tensor, _ in graph.weights:
+        # Experts run in one grouped product, or one by one in a loop, where only their name marks them.
+        is_expert = tensor.buffer in grouped or ("experts" in name and "bias" not in name and len(tensor.shape) > 1)
+        total += min(tensor.numel, applied[tensor.buffer] // tokens) if is_expert else tensor.numel
+    return total
 
 
 @dataclass(frozen=True)

@@ -91,9 +91,9 @@ def changes(comparison: Record, by: str) -> Table:
         field("Layer" if by == "layer" else "Kind", rows, "name")._replace(shrinks=True),
         field("Change", rows, "change"),
         field("MACs before", rows, "baseline_macs", lambda macs: "" if macs is None else numbers.whole(macs)),
-        field("MACs", rows, "macs_delta", numbers.signed),
-        field("Other FLOPs", rows, "other_flops_delta", numbers.signed),
-        field("Parameters", rows, "params_delta", numbers.signed),
+        field("MACs +/-", rows, "macs_delta", numbers.signed),
+        field("Other FLOPs +/-", rows, "other_flops_delta", numbers.signed),
+        field("Parameters +/-", rows, "params_delta", numbers.signed),
     ]
     new, old = (
         _label(comparison[name], comparison[size])

@@ -13,7 +13,9 @@ from flopcli.errors import FlopsError, LoadError, did_you_mean
 from flopcli.sources.torch_model import BuiltModel, build_without_weights
 from flopcli.sources.yolo import released
 
-SIZE_FOR_TASK = {"detection": (800, 800), "segmentation": (520, 520), "optical_flow": (520, 960)}
+# The inputs at which torchvision publishes its own figures.
+FRAMES = 16
+SIZE_FOR_TASK = {"detection": (800, 800), "segmentation": (520, 520), "optical_flow": (512, 512)}
 SSD_SIZES = {"ssd300_vgg16": (300, 300), "ssdlite320_mobilenet_v3_large": (320, 320)}
 
 
@@ -38,7 +40,7 @@ class TorchvisionModel(BuiltModel):
 
     def image_inputs(self, batch: int, height: int, width: int) -> tuple[Input, ...]:
         if self.task == "video":
-            return (Input("clips", (batch, 3, 32 if self.name.startswith("swin3d") else 16, height, width)),)
+            return (Input("clips", (batch, 3, FRAMES, height, width)),)
         names = ("image1", "image2") if self.task == "optical_flow" else ("images",)
         return tuple(Input(name, (batch, 3, height, width)) for name in names)
 

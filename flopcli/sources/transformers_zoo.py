@@ -49,6 +49,8 @@ class TransformersModel(BuiltModel):
             base = transformers.MODEL_MAPPING[type(self.config)]
             self.model_class = base[0] if isinstance(base, tuple) else base
             self.notes.append(f"counted as {self.model_class.__name__}, since the config names no known architecture")
+        if model_type.startswith("llama4"):
+            self.notes.append("Transformers runs every Llama 4 expert on every token, and that is what is counted")
         self.parameters = inspect.signature(self.model_class.forward).parameters
         self.text = self.config.get_text_config()
         self.vision = getattr(self.config, "vision_config", None) or getattr(self.config, "encoder", self.config)
@@ -74,6 +76,8 @@ class TransformersModel(BuiltModel):
             frames = [self.vision.num_frames] if hasattr(self.vision, "num_frames") else []
             shape = (batch, *frames, getattr(self.vision, "num_channels", 3), *size)
             inputs.append(Input("pixel_values", shape, self.dtype))
+        elif main == "input_values" and hasattr(self.config, "num_mel_bins"):
+            inputs.append(Input(main, (batch, self.config.max_length, self.config.num_mel_bins), self.dtype))
         elif main == "input_values":
             length = request.seq_len or DEFAULT_SAMPLES
             inputs.append(Input(main, (batch, length), self.dtype))

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from typing import Any
 
@@ -105,7 +105,8 @@ class UserModule(TorchModel):
                 with torch.no_grad():
                     Pass(module.eval(), *self._arguments(plan, True, borrow.to_scratch())).run()
             with borrow.borrowed(list(module.modules()), replace):
-                with torch.no_grad() if real else building_hollow():
+                # An exported program refuses: its mode was fixed on export.
+                with torch.no_grad() if real else building_hollow(), suppress(NotImplementedError):
                     module.train(self.loading.training)
                 yield Pass(module, *self._arguments(plan, real, replace))
 

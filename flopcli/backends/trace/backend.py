@@ -1,7 +1,8 @@
 """Counts on shapes alone, and for real only when the model reads a value that was skipped."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from math import prod
 
 import torch
@@ -11,11 +12,13 @@ from flopcli.core.ops import Graph
 from flopcli.core.request import Plan
 from flopcli.errors import FlopsError
 from flopcli.hollow.execute import below_autograd
+from flopcli.hollow.literals import KeepLiterals
 from flopcli.hollow.values import ValueNeeded
 from flopcli.sources.torch_model import TorchModel, require_memory
 
 SMALL_INPUT = 2**22  # elements; on less, a real pass is cheap enough to get a second opinion on any error
 BYTES_PER_INPUT_ELEMENT = 400  # a rough peak for convolutional networks
+REAL_PASS_NOTE = "counted on a real, seeded pass; where the model branches on values, other inputs may differ"
 
 
 def count(model: TorchModel, plan: Plan) -> Graph:
@@ -23,7 +26,7 @@ def count(model: TorchModel, plan: Plan) -> Graph:
     uses_autograd = False
     if model.hollow_runs:
         try:
-            return trace(model, plan, real=False)
+            return _trace_hollow(model, plan)
         except FlopsError:
             raise
         except Exception as error:
@@ -34,29 +37,36 @@ def count(model: TorchModel, plan: Plan) -> Graph:
                 raise
     require_memory(elements * BYTES_PER_INPUT_ELEMENT)
     graph = trace(model, plan, real=True, uses_autograd=uses_autograd)
-    if model.hollow_runs:
-        graph.notes.append("counted on a real, seeded pass; where the model branches on values, others may differ")
-    return graph
+    return graph._replace(notes=[REAL_PASS_NOTE]) if model.hollow_runs else graph
 
 
-def trace(model: TorchModel, plan: Plan, real: bool, uses_autograd: bool = False) -> Graph:
+def _trace_hollow(model: TorchModel, plan: Plan) -> Graph:
+    try:
+        return trace(model, plan, real=False)
+    except ValueNeeded:
+        return trace(model, plan, real=False, keep_literals=True)
+
+
+def trace(model: TorchModel, plan: Plan, real: bool, uses_autograd: bool = False, keep_literals: bool = False) -> Graph:
     training = model.loading.training
     with (
         torch.inference_mode(False),
         model.lend(plan, real) as lent,
-        _slow_paths(),
+        _plain_execution(),
         nullcontext() if uses_autograd else below_autograd(),
         torch.set_grad_enabled(training or uses_autograd),
     ):
-        return Tracer(lent, real, training).trace()
+        tracer = Tracer(lent, real, training)
+        with KeepLiterals() if keep_literals else nullcontext():
+            return tracer.trace()
 
 
 @contextmanager
-def _slow_paths() -> Iterator[None]:
-    """The transformer fast path hides its layers and drops padding, which is priced like any masked token."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
+def _plain_execution() -> Iterator[None]:
+    """Compiled code and the transformer fast path hide their layers; the latter also drops padded tokens."""
+    with ExitStack() as undo:
+        undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
+        if "torch._dynamo" in sys.modules:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
         yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)

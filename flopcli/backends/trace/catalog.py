@@ -1,7 +1,7 @@
 """The kind of every ATen operator without MACs.
 
 Views, and operators that torch tags as pointwise or as reductions, need no entry. Composite operators are taken
-apart first. What is left, such as matrix factorisations and solvers, is uncounted.
+apart first. What is left, such as matrix factorisations and inverses, is uncounted.
 """
 
 from collections.abc import Callable
@@ -139,6 +139,12 @@ def fft(call: Call) -> Work:
 def distances(call: Call) -> Work:
     """A difference, a power and a sum for each coordinate of each pair."""
     return Work(Kind.ELEMENTWISE, call.inputs, call.outputs, 3 * call.inputs[0].shape[-1])
+
+
+@rule("linalg_solve_triangular")
+def substitution(call: Call) -> Work:
+    """A multiply and an add for each of the earlier unknowns, which are half of them on average."""
+    return Work(Kind.ELEMENTWISE, call.inputs[:2], call.outputs, call.inputs[0].shape[-1])
 
 
 @rule("box_iou_rotated", "torchvision")

@@ -70,6 +70,8 @@ class Tracer(Interceptor):
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
             return self._higher_order(func, args, kwargs)
+        if types and types != (torch.Tensor,):
+            return NotImplemented  # a tensor subclass turns the call into plain ones, which come back here
         operator, translation, name = _handling(func)
         if operator.is_view:
             result = run_view(operator, args, kwargs)

@@ -1,0 +1,33 @@
+"""Builds the benchmark's model files offline, with random weights: python benchmarks/make_models.py FOLDER"""
+
+import os
+import sys
+from pathlib import Path
+
+os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
+
+CHECKPOINTS = [*(f"yolo26{scale}" for scale in "nsmlx"), "yolo11m-seg", "yolov8s-pose", "rtdetr-l"]
+DYNAMIC_EXPORTS = ["yolo26n", "yolo26x", "yolo11m-seg"]
+
+
+def main(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    os.chdir(folder)
+    os.environ["YOLO_CONFIG_DIR"] = os.getcwd()
+    import torch
+    import torchvision
+    from ultralytics import RTDETR, YOLO
+
+    torch.manual_seed(0)
+    for name in CHECKPOINTS:
+        model = (RTDETR if name.startswith("rtdetr") else YOLO)(f"{name}.yaml")
+        model.ckpt = {}
+        model.save(f"{name}.pt")
+    for name in DYNAMIC_EXPORTS:
+        YOLO(f"{name}.pt").export(format="onnx", dynamic=True)
+    vit = torchvision.models.vit_l_16().eval()
+    torch.onnx.export(vit, (torch.rand(1, 3, 224, 224),), "vit_l_16.onnx", dynamo=False)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
