@@ -14,7 +14,7 @@ from tabulate import tabulate
 FLOPS = str(Path(sys.executable).with_name("flops"))
 PEERS = str(Path(__file__).with_name("peers.py").resolve())
 THREE, SWEEP = [320, 640, 1280], list(range(320, 1281, 32))
-ROUNDS = int(os.environ.get("ROUNDS", 5))
+ROUNDS = 5
 
 
 class Job(NamedTuple):

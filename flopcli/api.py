@@ -10,7 +10,7 @@ from typing import Any
 from flopcli import counting
 from flopcli.analyses import extras
 from flopcli.core import parsing
-from flopcli.core.request import Loading
+from flopcli.core.request import Loading, Size
 from flopcli.core.result import Report, Result
 from flopcli.errors import FlopsError, UsageError
 
@@ -50,7 +50,7 @@ def count(
     `(module, example_inputs)`. `imgsz` is an int, a `(height, width)` tuple, text as on the command line, or a list
     of those. `inputs` is text as for `--input`, or example tensors for a module.
     """
-    own_sizes = []
+    own_sizes: list[Size] = []
     if isinstance(model, (str, os.PathLike)):
         model, own_sizes = counting.split_size(os.fspath(model))
     shapes = inputs if isinstance(inputs, (list, tuple)) else [] if inputs is None else [inputs]

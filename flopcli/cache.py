@@ -116,7 +116,7 @@ def _decode(plan: list[Any], graph: list[Any]) -> tuple[Plan, Graph]:
     kinds = {kind.value: kind for kind in Kind}
     return Plan(specs, batch, imgsz and tuple(imgsz), seq_len, tuple(notes), stride), Graph(
         [Op(kinds[kind], tensors(reads), tensors(writes), *others) for kind, reads, writes, *others in ops],
-        [Weight(name, layer, *tensors([tensor]), trainable) for name, layer, tensor, trainable in weights],
+        [Weight(name, layer, tensors([tensor])[0], trainable) for name, layer, tensor, trainable in weights],
         list(tensors(sources)),
         outputs,
         {path: Layer(kind, shape and tuple(shape)) for path, (kind, shape) in layers.items()},

@@ -24,6 +24,7 @@ from flopcli.errors import FlopsError, LoadError, UsageError, summarize
 from flopcli.sources.model import Model
 
 DEFAULT_BACKENDS = {"PyTorch": "trace", "ONNX": "onnx"}
+UNSET: Sequence[Any] = (None,)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Job:
         return module if isinstance(module, str) else type(module).__name__
 
     def requests(self) -> list[Request]:
-        points = product(self.sizes or [None], self.lengths or [None])
+        points = product(self.sizes or UNSET, self.lengths or UNSET)
         return [Request(size, length, self.batch, tuple(self.inputs), tuple(self.dims)) for size, length in points]
 
 
@@ -97,7 +98,7 @@ class Counter:
     def _count_afresh(self, request: Request, backend: backends.Backend) -> tuple[Plan, Graph | Totals]:
         plan = self.model.plan(request)
         try:
-            return plan, backend.count(self.model, plan)
+            return plan, backend.run(self.model, plan)
         except FlopsError:
             raise
         except (Exception, SystemExit) as error:
@@ -117,7 +118,7 @@ def run(jobs: Sequence[Job], step: Step, report: Report, cache: bool = True, pro
     for name in {name for job in jobs for name in job.backends}:
         backends.find(name)
     store = Cache() if cache else None
-    points = [list(product(job.requests(), job.backends or [None])) for job in jobs]
+    points = [list(product(job.requests(), job.backends or UNSET)) for job in jobs]
     done, total = 0, sum(map(len, points))
     for position, (job, job_points) in enumerate(zip(jobs, points)):
         with ExitStack() as resources, warnings.catch_warnings(action="ignore"):

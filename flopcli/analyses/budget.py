@@ -12,6 +12,7 @@ from flopcli.errors import FlopsError
 
 # Each metric's JSON field of exact counts, and how many of those make one unit.
 METRICS = {"gflops": ("flops", 10**9), "gmacs": ("macs", 10**9), "params": ("params", 1)}
+TITLES = {"gflops": "GFLOPs", "gmacs": "GMACs", "params": "parameters"}
 
 
 class Budget(NamedTuple):

@@ -22,7 +22,7 @@ def pairs(results: list[Result]) -> Iterator[tuple[Result, Result]]:
 
 def compare(result: Result, baseline: Result, by: str | None, depth: int | None, top: int | None) -> Record:
     known_params = result.params is not None and baseline.params is not None
-    record = {
+    record: Record = {
         "model": result.model,
         "imgsz": result.imgsz,
         "baseline": baseline.model,

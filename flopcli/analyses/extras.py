@@ -39,7 +39,8 @@ class Extras:
         if (self.by or self.sparsity) and not result.graph:
             result.notes.append(f"the {result.backend} backend gives totals only")
         if self.by and result.graph:
-            result.breakdown = breakdown(result.graph, self.by, self.depth, self.top, roofline and roofline.describe)
+            describe = roofline.describe if roofline else None
+            result.breakdown = breakdown(result.graph, self.by, self.depth, self.top, describe)
         if self.sparsity and result.graph:
             nonzero = sparsity.nonzero_weights(counter.model, result.plan)
             result.sparsity = sparsity.sparsity(result.graph, nonzero)

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from functools import cache
 from math import sqrt
 
-from flopcli.analyses.budget import Budget
-from flopcli.core.request import MAX_SIDE, Request, Size
+from flopcli.analyses.budget import TITLES, Budget
+from flopcli.core.request import MAX_SIDE, Request, Size, shape_text
 from flopcli.core.result import Result
 from flopcli.counting import Counter
 from flopcli.errors import FlopsError, LoadError
@@ -18,8 +18,9 @@ NEIGHBOURS = 3  # sizes tried below one that the model cannot take
 class NoneFits(FlopsError):
     def __init__(self, smallest: Result, budget: Budget) -> None:
         metric, value, limit = next(usage for usage in budget.usage(smallest) if usage[1] > usage[2])
-        size = "x".join(map(str, smallest.imgsz or ()))
-        super().__init__(f"no size fits: at {size} it needs {value:,f} {metric}, and the limit is {limit:,f}.")
+        size = shape_text(smallest.imgsz or [])
+        needs = f"{value:,f}" if metric == "params" else f"{float(value):.6g}"
+        super().__init__(f"no size fits: at {size} it needs {needs} {TITLES[metric]}, and the limit is {limit:,f}.")
 
 
 def fit_among(counter: Counter, request: Request, backend: str | None, budget: Budget, sizes: Sequence[Size]) -> Result:

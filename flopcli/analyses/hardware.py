@@ -55,8 +55,8 @@ def parse_devices(tables: Any) -> dict[str, Device]:
             raise UsageError(f"device {name} has an unknown key '{key}'.{did_you_mean(key, DEVICE_KEYS)}")
         figures = {key: float(parse_positive(table[key])) for key in DEVICE_KEYS[:-2] if key in table}
         bandwidth = figures.pop("bandwidth_gbs", None)
-        texts = (str(table.get(key, "")) for key in ("description", "source"))
-        devices[name.lower()] = Device(name, figures, bandwidth, *texts)
+        description, source = (str(table.get(key, "")) for key in ("description", "source"))
+        devices[name.lower()] = Device(name, figures, bandwidth, description, source)
     return devices
 
 

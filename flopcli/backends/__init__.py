@@ -26,7 +26,7 @@ class Backend(NamedTuple):
         except (Exception, SystemExit) as error:
             raise FlopsError(f"the {self.name} backend did not load ({summarize(error)}). Reinstall it.") from error
 
-    def count(self, model: Model, plan: Plan) -> Graph | Totals:
+    def run(self, model: Model, plan: Plan) -> Graph | Totals:
         counted = self.load()(model, plan)
         if isinstance(counted, Graph):
             return counted

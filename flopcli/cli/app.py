@@ -33,13 +33,26 @@ MODELS_HELP = "A .pt, .yaml or .onnx file, a YOLO or torchvision name, timm:NAME
 MODELS_HELP += "MODEL@1280 sets its own size."
 
 
+def dispatch(words: list[str]) -> int:
+    """Runs a command line, and returns its exit code."""
+    words = arguments.normalize(words, ALL_COMMANDS) if words else ["--help"]
+    name, *rest = words
+    app = build_app(words)
+    if name not in ALL_COMMANDS or not {"--help", "-h"}.isdisjoint(rest):
+        return app(words, prog_name="flops", standalone_mode=False) or 0
+    # Typer's parser alone: its conversion of values would import pydantic, a third of a cached run's time.
+    group: Any = typer.main.get_command(app)
+    command = group.commands[name]
+    typed = command.make_parser(typer.Context(command)).parse_args(rest)[0]
+    return ALL_COMMANDS[name].run(Settings(list(typed.pop("models", None) or ()), typed, ALL_COMMANDS[name].options))
+
+
 class DefaultToCount(TyperGroup):
+    """Lets shell completion follow the default command."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args and not (ctx.resilient_parsing and args[0] in ALL_COMMANDS):
-            args = (
-                [arguments.DEFAULT_COMMAND, *args] if ctx.resilient_parsing else arguments.normalize(args, ALL_COMMANDS)
-            )
-        return super().parse_args(ctx, args)
+        is_implied = ctx.resilient_parsing and args and args[0] not in ALL_COMMANDS
+        return super().parse_args(ctx, [arguments.DEFAULT_COMMAND, *args] if is_implied else args)
 
     def shell_complete(self, ctx: Any, incomplete: str) -> list[Any]:
         """The first word may also be the default command's model or option."""
@@ -64,9 +77,9 @@ def build_app(words: list[str]) -> typer.Typer:
     def root(version: bool = typer.Option(False, "--version", help="Show the version.", callback=_version)) -> None: ...
 
     for name, command in ALL_COMMANDS.items():
-        could_run = not words or name in words or name == arguments.DEFAULT_COMMAND
+        could_run = words[0] == name or words[0] not in ALL_COMMANDS
         app.command(name, help=command.run.__doc__)(
-            _callback(name, command if could_run else command._replace(options={}))
+            _declaration(name, command if could_run else command._replace(options={}))
         )
     return app
 
@@ -77,14 +90,15 @@ def _version(asked: bool) -> None:
         raise typer.Exit
 
 
-def _callback(name: str, command: Command) -> Callable[..., int]:
-    def callback(models: list[str] | None, **typed: Any) -> int:
-        return command.run(Settings(models or [], typed, command.options))
+def _declaration(name: str, command: Command) -> Callable[..., None]:
+    """A function whose signature tells Typer the command's options."""
+
+    def callback(**typed: Any) -> None: ...
 
     if name == "list":
         argument = typer.Argument(None, metavar="backends|hardware|models [PATTERN]", autocompletion=lambda: TOPICS)
     else:
-        argument = typer.Argument(None, metavar="MODEL...", help=MODELS_HELP, autocompletion=_complete_model)
+        argument = typer.Argument(None, metavar="MODEL", help=MODELS_HELP, autocompletion=_complete_model)
     parameters = [Parameter("models", Parameter.KEYWORD_ONLY, default=argument, annotation=list[str] | None)]
     parameters += [_parameter(key, option) for key, option in command.options.items()]
     callback.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
@@ -106,4 +120,4 @@ def _complete_file(incomplete: str) -> list[str]:
 
 
 def _complete_model(incomplete: str) -> list[str]:
-    return _complete_file(incomplete) + (list(released.MODELS) if incomplete else [])
+    return sorted({*_complete_file(incomplete), *(released.MODELS if incomplete else ())})

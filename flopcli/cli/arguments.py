@@ -38,11 +38,18 @@ def normalize(words: list[str], commands: Collection[str]) -> list[str]:
             positionals.append(word)
     if "--version" in options or (not positionals and words and words[0] in ROOT_FLAGS):
         return ["--version"] if "--version" in options else words
+    if len(positionals) > 1 and positionals[0].isalpha() and positionals[0] not in commands:
+        _refuse_mistyped_command(positionals[0], commands)
     command = positionals.pop(0) if positionals and positionals[0] in commands else DEFAULT_COMMAND
     for word in positionals:
         _refuse_assignment(word)
     escaped = ["--"] if any(word.startswith("-") for word in positionals) else []
     return [command, *options, *escaped, *positionals] if escaped else [command, *positionals, *options]
+
+
+def _refuse_mistyped_command(word: str, commands: Collection[str]) -> None:
+    if not os.path.exists(word) and (hint := did_you_mean(word, commands)):
+        raise UsageError(f"'{word}' is not a command or a model.{hint}")
 
 
 def _refuse_assignment(word: str) -> None:

@@ -83,7 +83,7 @@ def bench(settings: Settings) -> int:
 
 
 def train(settings: Settings) -> int:
-    """Work out the compute of a training run, from a model or by the 6ND rule."""
+    """Training compute, counted from a model or by the 6ND rule."""
     options, session = settings.options, Session(settings)
     if ("params" in options) == bool(settings.models):
         raise UsageError("give either a model, or --params N with --tokens N for the 6ND rule.")

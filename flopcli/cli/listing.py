@@ -76,8 +76,8 @@ def _hardware(settings: Settings) -> Iterator[Record]:
 def _models(pattern: str) -> Iterator[Record]:
     from torchvision.models import list_models
 
-    names = {"Ultralytics release": released.MODELS, "Ultralytics YAML": released.bundled_yamls()}
-    yield from ({"name": name, "source": source} for source, group in names.items() for name in group)
+    yield from ({"name": name, "source": "Ultralytics release"} for name in released.MODELS)
+    yield from ({"name": name, "source": "Ultralytics YAML"} for name in released.bundled_yamls())
     yield from ({"name": name, "source": "torchvision"} for name in list_models())
     if pattern and find_spec("timm"):  # there are over a thousand
         import timm

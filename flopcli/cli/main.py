@@ -14,12 +14,12 @@ def main(words: list[str]) -> int:
     """Runs one command line and returns its exit code."""
     import typer
 
-    from flopcli.cli.app import build_app
+    from flopcli.cli.app import dispatch
     from flopcli.cli.session import INTERRUPTED, say
     from flopcli.errors import UsageError, summarize
 
     try:
-        return build_app(words)(words or ["--help"], prog_name="flops", standalone_mode=False) or 0
+        return dispatch(words)
     except typer.TyperException as error:
         say("error", f"{error.format_message()} See: flops --help")
         return 2

@@ -66,11 +66,11 @@ class Session:
         if text := render(report, self.options.get("format", "table"), self.view):
             emit(text)
         self._tell()
-        written = all([self._write(path) for path in self.files])
+        written = [self._write(path) for path in self.files]
         if self.interrupted:
             say("error", "interrupted before every model was counted.")
             return INTERRUPTED
-        return report.exit_code or int(not written)
+        return report.exit_code or int(not all(written))
 
     def _write(self, path: Path) -> bool:
         report, suffix = self.report, path.suffix.lower()

@@ -1,5 +1,6 @@
 """What to count: how a model is loaded, the input asked for, and the input really used."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from flopcli.core.ops import Shape
@@ -61,6 +62,11 @@ def rounded_to_stride(size: Size, stride: int, notes: list[str]) -> Size:
 
 def size_text(size: Size) -> str:
     return str(size[0]) if size[0] == size[1] else shape_text(size)
+
+
+def sized_name(model: str, size: Sequence[int] | None) -> str:
+    """The model with its size, as it could be typed."""
+    return f"{model}@{size_text((size[0], size[1]))}" if size else model
 
 
 def shape_text(shape: Shape | list[int]) -> str:

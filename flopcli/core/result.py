@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from flopcli.core import costs, flow
 from flopcli.core.ops import Graph, Kind
-from flopcli.core.request import Plan, Request, size_text
+from flopcli.core.request import Plan, Request, sized_name
 
 SCHEMA = 1
 Record = dict[str, Any]  # a JSON object; docs/json.md lists the fields of each
@@ -109,10 +109,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        """The model with its size, as it could be typed."""
-        if self.plan.imgsz:
-            return f"{self.model}@{size_text(self.plan.imgsz)}"
-        return f"{self.model} ({self.seq_len} tokens)" if self.seq_len else self.model
+        return sized_name(self.model, self.imgsz) + (f" ({self.seq_len} tokens)" if self.seq_len else "")
 
     def to_json(self) -> Record:
         record = {name: getattr(self, name) for name in JSON_FIELDS}

@@ -7,7 +7,6 @@ from flopcli.core.ops import Graph, Kind, Op
 from flopcli.errors import FlopsError, summarize
 
 Rule = Callable[[Op], int]
-UNKNOWN_SHAPE = " (unknown shape)"
 
 _registered: dict[str, Rule] = {}
 

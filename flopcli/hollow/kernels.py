@@ -60,7 +60,7 @@ def laid_out_like(model: Tensor, dtype: torch.dtype) -> Tensor:
     if model.is_contiguous() or 0 in (old := model.stride()):
         return empty(shape, dtype)
     strides, step = [0] * len(shape), 1
-    for axis in sorted(reversed(range(len(shape))), key=old.__getitem__):
+    for axis in sorted(range(len(shape)), key=lambda axis: (old[axis], -axis)):
         strides[axis], step = step, step * shape[axis]
     return torch.empty_strided(shape, strides, dtype=dtype, device=META)
 
@@ -126,6 +126,19 @@ def layer_norm(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
     return empty(x.shape, x.dtype) if list(x.shape[-len(normalized) :]) == list(normalized) else None
 
 
+@kernel("native_group_norm")
+def group_norm(func: Any, args: tuple, kwargs: dict) -> tuple[Tensor, ...] | None:
+    x, weight, _, batch, channels, _, groups = args[:7]
+    if channels % groups or (weight is not None and len(weight) != channels):
+        return None
+    return empty(x.shape, x.dtype), empty((batch, groups), x.dtype), empty((batch, groups), x.dtype)
+
+
+@kernel("cumsum")
+def cumsum(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
+    return empty(args[0].shape, func(_miniature(args[0]), *args[1:], **kwargs).dtype)
+
+
 @kernel("empty zeros ones full rand randn new_empty new_zeros new_ones new_full scalar_tensor")
 def factory(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
     name = func._opname
@@ -136,6 +149,12 @@ def factory(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
     elif dtype is None:
         dtype = torch.full((), args[1], device="cpu").dtype if name == "full" else torch.get_default_dtype()
     return torch.empty(shape, dtype=dtype, device=META, memory_format=kwargs.get("memory_format"))
+
+
+@kernel("eye linspace")
+def sequence(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
+    shape = (args[0], args[-1]) if func._opname == "eye" else args[2:3]
+    return empty(shape, kwargs.get("dtype") or torch.get_default_dtype())
 
 
 @kernel("arange")
@@ -165,11 +184,11 @@ def conv2d(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
 @kernel("""convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d adaptive_max_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d reflection_pad2d replication_pad2d
-    pixel_shuffle pixel_unshuffle im2col col2im""")
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa pixel_shuffle pixel_unshuffle im2col col2im""")
 def by_empty_batch(func: Any, args: tuple, kwargs: dict) -> Any:
     """Runs the real kernel on a batch of no samples, which checks the arguments and does no work."""
     x = args[0]
-    # One filter's worth of memory stands for all of a weight.
+    # One element stands for all of a weight.
     others = [_miniature(v).to(x.dtype).expand(v.shape) if isinstance(v, Tensor) else v for v in args[1:]]
     try:
         result = func(torch.empty(0, *x.shape[1:], dtype=x.dtype, device="cpu"), *others, **kwargs)

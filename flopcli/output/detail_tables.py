@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from flopcli.analyses.breakdown import OWN, ancestors
-from flopcli.core.request import shape_text, size_text
+from flopcli.analyses.budget import TITLES
+from flopcli.core.request import shape_text, sized_name
 from flopcli.core.result import Failure, Record, Result
 from flopcli.output import numbers
 from flopcli.output.result_tables import at_least, durations, field, input_text
 from flopcli.output.table import Column, Table
-
-METRIC_TITLES = {"gflops": "GFLOPs", "gmacs": "GMACs", "params": "Parameters"}
 
 
 def breakdown(result: Result, by: str, as_tree: bool) -> Table:
@@ -96,7 +95,7 @@ def changes(comparison: Record, by: str) -> Table:
         field("Parameters +/-", rows, "params_delta", numbers.signed),
     ]
     new, old = (
-        _label(comparison[name], comparison[size])
+        sized_name(comparison[name], comparison[size])
         for name, size in [("model", "imgsz"), ("baseline", "baseline_imgsz")]
     )
     return Table(columns, f"{new} against {old}")
@@ -105,8 +104,8 @@ def changes(comparison: Record, by: str) -> Table:
 def checks(rows: Sequence[Record], errors: Sequence[Failure]) -> Table:
     lines = [
         (
-            _label(row["model"], row["imgsz"]) + (f" ({row['seq_len']} tokens)" if row["seq_len"] else ""),
-            METRIC_TITLES[row["metric"]],
+            sized_name(row["model"], row["imgsz"]) + (f" ({row['seq_len']} tokens)" if row["seq_len"] else ""),
+            TITLES[row["metric"]],
             at_least(amount(row, "value"), row["metric"] == "params" or row["complete"]),
             amount(row, "baseline"),
             amount(row, "limit"),
@@ -114,7 +113,7 @@ def checks(rows: Sequence[Record], errors: Sequence[Failure]) -> Table:
         )
         for row in rows
     ]
-    lines += [(_label(error.model, error.imgsz), "", "", "", "", "FAIL: could not be checked") for error in errors]
+    lines += [(sized_name(error.model, error.imgsz), "", "", "", "", "FAIL: could not be checked") for error in errors]
     titles = ["Model", "Metric", "Value", "Baseline", "Limit", "Result"]
     columns = [
         Column(title, cells, title in titles[2:5], title == "Model", False) for title, *cells in zip(titles, *lines)
@@ -129,7 +128,7 @@ def amount(row: Record, key: str) -> str:
 
 
 def breach(row: Record) -> str:
-    return f"{amount(row, 'value')} {METRIC_TITLES[row['metric']]} against a limit of {amount(row, 'limit')}, {_excess(row)}"
+    return f"{amount(row, 'value')} {TITLES[row['metric']]} against a limit of {amount(row, 'limit')}, {_excess(row)}"
 
 
 def _excess(row: Record) -> str:
@@ -141,7 +140,3 @@ def verdict(row: Record) -> str:
     if row["excess"]:
         return f"FAIL: {_excess(row)}"
     return "pass" if row["passed"] else "FAIL: count incomplete"
-
-
-def _label(model: str, size: Sequence[int] | None) -> str:
-    return f"{model}@{size_text((size[0], size[1]))}" if size else model

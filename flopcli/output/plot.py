@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from flopcli.core.request import sized_name
 from flopcli.core.result import Record, Report, Result
 from flopcli.errors import FlopsError
 from flopcli.output import numbers
@@ -20,6 +21,7 @@ from flopcli.output.table import printable
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX*"
 MAX_BARS = 40
+LABELLED_POINTS = 4
 STYLE: Any = {
     **{"font.size": 10, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False},
     **{"axes.axisbelow": True, "grid.alpha": 0.3, "legend.frameon": False, "svg.hashsalt": "flops"},
@@ -44,7 +46,12 @@ def _choose_chart(axes: Axes, report: Report) -> None:
     if any(result.time for result in results):
         _roofline(axes, results)
     elif changed:
-        deltas = {c["model"]: {row["name"]: row["flops_delta"] / 1e9 for row in c["breakdown"]} for c in changed}
+        deltas = {
+            sized_name(each["model"], each["imgsz"]): {
+                row["name"]: row["flops_delta"] / 1e9 for row in each["breakdown"] if row["flops_delta"]
+            }
+            for each in changed
+        }
         _bars(axes, deltas, f"Change in GFLOPs against {changed[0]['baseline']}")
     elif any(result.breakdown for result in results):
         rows = {_name(r.label, r): {row["name"]: row["flops"] / 1e9 for row in r.breakdown or ()} for r in results}
@@ -109,7 +116,9 @@ def _bars(axes: Axes, series: dict[str, dict[str, float]], title: str) -> None:
         lengths = [values.get(name, 0) for name in names]
         places = [row - 0.4 + height * (index + 0.5) for row in range(len(names))]
         groups.append(axes.barh(places, lengths, height, color=_look(index)["color"]))
-        axes.bar_label(groups[-1], [numbers.decimal(length) for length in lengths], padding=3, fontsize=8)
+        axes.bar_label(
+            groups[-1], [numbers.decimal(length) if length else "" for length in lengths], padding=3, fontsize=8
+        )
     axes.set_yticks(range(len(names)), [printable(name[-60:]) for name in names])
     axes.set_ylim(max(len(names), 1) - 0.4, -0.6)
     axes.set_xlabel(printable(title))
@@ -139,12 +148,8 @@ def _roofline(axes: Axes, results: list[Result]) -> None:
             axes.scatter([row["intensity"] for row in rows], speeds, areas, alpha=0.75, zorder=3, **_look(index))
         )
         labels.append(_name(result.label, result))
-        largest = sorted(zip(areas, speeds, rows), key=lambda point: -point[0])[:3] if result.breakdown else []
-        for rank, (_, speed, row) in enumerate(largest):
-            offset = {"xytext": (22, -14 - 11 * rank), "textcoords": "offset points", "fontsize": 8}
-            axes.annotate(
-                printable(row["name"]), (row["intensity"], speed), arrowprops={"arrowstyle": "-", "lw": 0.5}, **offset
-            )  # type: ignore[arg-type]
+        if result.breakdown and len(timed) == 1:
+            _label_slowest(axes, rows, speeds)
     roofs = {(time["dtype"], time["peak_tflops"], time["bandwidth_gbs"]) for _, time in timed}
     for style, (dtype, peak, bandwidth) in zip(["-", "--", ":", "-."], sorted(roofs)):
         ridge = peak * 1e3 / bandwidth
@@ -158,3 +163,12 @@ def _roofline(axes: Axes, results: list[Result]) -> None:
         axis.set_minor_formatter("")
     axes.grid()
     axes.legend(handles, labels, loc="lower right")
+
+
+def _label_slowest(axes: Axes, rows: list[Record], speeds: list[float]) -> None:
+    """The labels hang below the roof, in the order of their points, so that their lines do not cross."""
+    slowest = sorted(zip(rows, speeds), key=lambda point: -point[0]["roofline_seconds"])[:LABELLED_POINTS]
+    line = {"arrowstyle": "-", "linewidth": 0.5, "relpos": (0, 1)}
+    for rank, (row, speed) in enumerate(sorted(slowest, key=lambda point: -point[1])):
+        place = (row["intensity"], speed)
+        axes.annotate(printable(row["name"]), place, (24, -12 - 7 * rank), "data", "offset points", line, fontsize=8)

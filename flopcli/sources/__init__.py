@@ -110,7 +110,8 @@ def open_model(source: Source, loading: Loading) -> Iterator[Model]:
     elif source.kind == "code":
         from flopcli.sources.user_code import open_callable
 
-        with open_callable(*source.target, loading) as opened:
+        location, name, folder = source.target
+        with open_callable(location, name, folder, loading) as opened:
             yield opened
     else:
         from flopcli.sources.user_code import open_object

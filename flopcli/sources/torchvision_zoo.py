@@ -53,7 +53,8 @@ class TorchvisionModel(BuiltModel):
             return _keeping_quantized_engine(construct)
         module = build_without_weights(construct, real)
         if self.task == "detection":
-            module.transform.resize = lambda image, target=None: (image, target)  # type: ignore[union-attr]
+            # It would resize every image to its own size, and so flatten a sweep.
+            vars(module.transform)["resize"] = lambda image, target=None: (image, target)
         return module
 
     def arguments(self, plan: Plan, tensors: list[Tensor]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -49,7 +49,7 @@ class TransformersModel(BuiltModel):
             base = transformers.MODEL_MAPPING[type(self.config)]
             self.model_class = base[0] if isinstance(base, tuple) else base
             self.notes.append(f"counted as {self.model_class.__name__}, since the config names no known architecture")
-        if model_type.startswith("llama4"):
+        if model_type in ("llama4", "llama4_text"):
             self.notes.append("Transformers runs every Llama 4 expert on every token, and that is what is counted")
         self.parameters = inspect.signature(self.model_class.forward).parameters
         self.text = self.config.get_text_config()

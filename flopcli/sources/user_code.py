@@ -58,7 +58,7 @@ def open_callable(location: str, name: str, folder: Path, loading: Loading) -> I
     finally:
         # Another model's folder may have modules of the same names, and these may be edited before the next count.
         for added in sys.modules.keys() - before:
-            if _lies_in(sys.modules[added], added, folders):
+            if added.partition(".")[0] not in before and _lies_in(sys.modules[added], added, folders):
                 del sys.modules[added]
 
 
@@ -82,6 +82,6 @@ def _lies_in(module: ModuleType, name: str, folders: list[Path]) -> bool:
     """Whether it was found directly in one of the folders, and not in a virtual environment below one."""
     file = getattr(module, "__dict__", {}).get("__file__")
     top = name.partition(".")[0].removeprefix("_flops_")
-    return bool(file) and any(
+    return file is not None and any(
         Path(file) == folder / f"{top}.py" or Path(file).is_relative_to(folder / top) for folder in folders
     )

@@ -9,7 +9,7 @@ from flopcli.backends.onnx import shapes, translate
 from flopcli.backends.onnx.catalog import MICROSOFT
 from flopcli.backends.onnx.value import Operands, UnknownShape, Value, optional
 from flopcli.core import composites
-from flopcli.core.ops import Kind, Work
+from flopcli.core.ops import Kind, Shape, Work
 from flopcli.sources.onnx.program import Node
 
 
@@ -82,7 +82,7 @@ def output_shapes(node: Node, operands: Operands) -> list[shapes.Typed]:
     sizes = LAYOUTS[node.op](node, operands)
     dtype = operands[2 if node.op.endswith("QAttention") else 0].dtype
     cache = (sizes.batch, sizes.key_heads, sizes.keys)
-    presents = [(*cache, sizes.width), (*cache, sizes.value_width)]
+    presents: list[Shape] = [(*cache, sizes.width), (*cache, sizes.value_width)]
     if LAYOUTS[node.op] is projecting:
         presents = [(2, *cache, sizes.width)]
     return [(shape, dtype) for shape in [(sizes.batch, sizes.queries, sizes.heads * sizes.value_width), *presents]]

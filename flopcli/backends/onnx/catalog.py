@@ -24,8 +24,8 @@ UNCOUNTED = frozenset(names("Det"))
 UNARY_ACTIVATIONS = """Celu Clip Elu Gelu HardSigmoid HardSwish LeakyRelu Mish PRelu Relu Selu Shrink Sigmoid Softplus
     Softsign Swish Tanh ThresholdedRelu ScaledTanh ParametricSoftplus ms.Gelu ms.FastGelu ms.BiasGelu ms.QuickGelu
     ms.QLinearSigmoid ms.QLinearLeakyRelu"""
-UNARY_ARITHMETIC = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg Not
-    Reciprocal Round Sign Sin Sinh Sqrt Tan CumSum CumProd LogCumSumExp RotaryEmbedding Affine Scale ImageScaler
+UNARY_ARITHMETIC = """Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Neg
+    Not Reciprocal Round Sign Sin Sinh Sqrt Tan CumSum CumProd LogCumSumExp RotaryEmbedding Affine Scale ImageScaler
     ms.RotaryEmbedding ms.BiasAdd"""
 BROADCASTING = frozenset(names("Add Sub Mul Div Pow Mod Max Min Sum Mean BitShift BitwiseAnd BitwiseOr BitwiseXor"))
 COMPARISONS = frozenset(names("And Or Xor Equal Greater GreaterOrEqual Less LessOrEqual"))

@@ -24,8 +24,8 @@ def _divide(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _slice(attributes: dict[str, Any], arrays: Arrays) -> np.ndarray:
-    data, *operands = arrays
-    starts, ends, axes, steps = [*operands, None, None, None, None][:4]
+    padded: Arrays = [*arrays, None, None, None, None]
+    data, starts, ends, axes, steps = padded[:5]
     if starts is None:
         starts, ends, axes = attributes["starts"], attributes["ends"], attributes.get("axes")
     window = [slice(None)] * data.ndim
@@ -43,7 +43,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 }
 WITH_ATTRIBUTES: dict[str, Callable[[dict[str, Any], Arrays], Any]] = {
     "Slice": _slice,
-    "Gather": lambda attributes, arrays: np.take(*arrays, axis=attributes.get("axis", 0)),  # type: ignore[misc]
+    "Gather": lambda attributes, arrays: arrays[0].take(arrays[1], attributes.get("axis", 0)),
     "Concat": lambda attributes, arrays: np.concatenate(arrays, attributes["axis"]),
     "Transpose": lambda attributes, arrays: np.transpose(arrays[0], attributes.get("perm")),
     "Mod": lambda attributes, arrays: (np.fmod if attributes.get("fmod") else np.mod)(*arrays),

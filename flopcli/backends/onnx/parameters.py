@@ -50,6 +50,9 @@ class _Finder:
         self.program, self.constants, self.feeds_macs = program, program.constants, feeds_macs
         # The stored constants behind each value that is a form of them.
         self.origins: dict[int, list[int]] = {slot: [slot] for slot in program.constants}
+        for scan in (node for node in program.nodes if node.op == "Scan"):  # it may step through a stack of weights
+            sliced = list(zip(scan.inputs, scan.bodies["body"].inputs))[-scan.attributes["num_scan_inputs"] :]
+            self.origins |= {inner: [outer] for outer, inner in sliced if outer in self.constants}
         # For values made by weights: the lengths of the last weight's axes, one of which is their feature count.
         self.widths: dict[int, tuple[int, ...]] = {}
         self.quantized: set[int] = set()

@@ -55,9 +55,8 @@ class Rescaler:
                 self._check_growth(node, old, operands)
             elif moved and node.op in self.adapters:
                 self.adapters[node.op](walker, node, old, operands, moved)
-            elif moved and "kernel_shape" in node.attributes and "Pool" in node.op:
-                if max(moved) > 1 and tuple(node.attributes["kernel_shape"]) == old[0].dims[2:]:
-                    raise Mismatch("its window may be a fixed size or the whole image")
+            elif moved - {0} and "Pool" in node.op and node.attributes.get("kernel_shape") == list(old[0].dims[2:]):
+                raise Mismatch("its window may be a fixed size or the whole image")
         except UnknownShape:
             if node.op == "Reshape":  # its baked-in target may no longer hold
                 raise Mismatch("its input's shape is unknown") from None

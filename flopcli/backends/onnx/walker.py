@@ -96,7 +96,7 @@ class Walker:
         given = [operand for operand in operands if operand]
         if op.endswith("DequantizeLinear") or is_view:
             outputs[0].quantized = operands[0].quantized if is_view else operands[0].dtype
-        if all([operand.static for operand in given]) and op not in catalog.RANDOM and op not in translate.WITH_MACS:
+        if all(operand.static for operand in given) and op not in catalog.RANDOM and op not in translate.WITH_MACS:
             self._fold_lazily(node, operands, given, outputs)  # a runtime works these out once, before it runs
         elif is_view:
             outputs[0].buffer = operands[0].buffer

@@ -64,8 +64,8 @@ QUANTIZED = {
         batch_norm3d batch_norm3d_relu""",
     Kind.NORM: "layer_norm group_norm instance_norm",
     Kind.SOFTMAX: "softmax",
-    Kind.LOOKUP: """embedding_byte embedding_4bit embedding_bag_byte embedding_bag_4bit embedding_bag_byte_rowwise_offsets
-        embedding_bag_4bit_rowwise_offsets embedding_bag_2bit_rowwise_offsets""",
+    Kind.LOOKUP: """embedding_byte embedding_4bit embedding_bag_byte embedding_bag_4bit
+        embedding_bag_byte_rowwise_offsets embedding_bag_4bit_rowwise_offsets embedding_bag_2bit_rowwise_offsets""",
     Kind.COPY: """cat cat_relu cat_out dropout linear_prepack linear_prepack_fp16 linear_unpack conv1d_prepack
         conv2d_prepack conv3d_prepack""",
 }

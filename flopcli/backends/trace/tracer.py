@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch._C import _storage_address
+from torch._C import _storage_address  # type: ignore[attr-defined]
 
 from flopcli.backends.trace.call import Call
 from flopcli.backends.trace.catalog import classify
@@ -124,8 +124,8 @@ class Tracer(Interceptor):
                 Op(Kind.UNCOUNTED, inputs, outputs, 1, name, layer, 1, True, _attributes(func, args, kwargs))
             )
         else:
-            for work in [works] if type(works) is Work else works:
-                self.ops.append(Op(*work, name, layer, 1, passes_gradient))
+            for kind, reads, made, extent in [works] if type(works) is Work else works:
+                self.ops.append(Op(kind, reads, made, extent, name, layer, 1, passes_gradient))
 
     def _detached(self, tensor: torch.Tensor) -> torch.Tensor:
         """A copy with a buffer of its own, so that the operator list shows where gradients stop."""

@@ -36,7 +36,8 @@ def read_slim(path: Path) -> bytes:
 
 
 def _slim(data: mmap.mmap, position: int, end: int, message: str) -> bytes:
-    parts, copied, children = [], position, CHILDREN[message]
+    parts: list[bytes] = []
+    copied, children = position, CHILDREN[message]
     while position < end:
         start = position
         tag, position = _read_varint(data, position)

@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import torch
+from helpers import exported, one, saved
+from onnx_cases import graph
+from onnxruntime import quantization
+from torch import nn
+from torch.nn import functional as F
+from torch_cases import Call
+
+import flopcli
+
+SIZES = [320, "256x96", "64x384", 1280]  # the second and third have the area of the 128x192 export
+
+
+def macs(model, sizes, **options):
+    return [result.macs for result in flopcli.count(model, sizes, **options)]
+
+
+def test_a_checkpoint_and_its_exports_agree(yolo_file):
+    for export in ({}, {"imgsz": 640}, {"dynamic": True}):
+        result = one(yolo_file("yolo26n", **export), 640)
+        assert (result.macs, result.params) == (2_740_153_600, 2_408_932)
+
+
+@pytest.mark.parametrize(
+    ("name", "export"),
+    [
+        ("yolov8n", {"imgsz": 160}),
+        ("yolov8n-seg", {"imgsz": (128, 192), "simplify": False}),
+        ("yolo11n", {"imgsz": (128, 192), "nms": True}),
+        ("yolo11n-pose", {"imgsz": 160, "simplify": False}),
+        ("yolo26n", {"imgsz": (128, 192), "simplify": False, "nms": False}),
+        ("yolo26n-seg", {"imgsz": (128, 192)}),
+        ("yolo26n-pose", {"imgsz": 160, "batch": 2}),
+    ],
+)
+def test_static_yolo_exports_follow_the_size(yolo_file, name, export):
+    results = flopcli.count(yolo_file(name, **export), SIZES)
+    assert [result.macs for result in results] == macs(yolo_file(name), SIZES, batch=export.get("batch"))
+    assert all(result.complete and "rescaled" in result.notes[0] for result in results)
+
+
+def test_rescaling_equals_a_re_export_and_follows_the_batch(yolo_file):
+    small, large = yolo_file("yolov8n", imgsz=160), one(yolo_file("yolov8n", imgsz=(128, 192)))
+    rescaled = one(small, (128, 192))
+    assert (rescaled.macs, rescaled.other_flops) == (large.macs, large.other_flops)
+    assert one(small, (128, 192), batch=3).macs == 3 * large.macs
+
+
+class OneImage(quantization.CalibrationDataReader):
+    def __init__(self):
+        self.feeds = iter([{"images": np.random.default_rng(0).random((1, 3, 128, 192), np.float32)}])
+
+    def get_next(self):
+        return next(self.feeds, None)
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_quantized_exports_follow_the_size(yolo_file, form):
+    source = yolo_file("yolo26n-seg", imgsz=(128, 192))
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, "int8.onnx")
+    else:
+        quantization.quantize_static(source, "int8.onnx", OneImage(), quantization.QuantFormat[form])
+    assert macs("int8.onnx", SIZES) == macs(yolo_file("yolo26n-seg"), SIZES)
+    result = one("int8.onnx")
+    assert result.params == one(yolo_file("yolo26n-seg")).params
+    assert result.macs_by_dtype["int8"] > 0.9 * result.macs
+
+
+@pytest.mark.parametrize(
+    ("between", "node"),
+    [
+        (lambda m, x: x.reshape(1, 3, 2, 8, 2, 8).permute(0, 2, 4, 1, 3, 5).reshape(4, 3, 8, 8), "Reshape"),
+        (lambda m, x: x + m.position, "Add"),
+        (lambda m, x: F.interpolate(x, (32, 32)), "Resize"),
+        (lambda m, x: x[:, :, :8], "Slice"),
+        (lambda m, x: F.avg_pool2d(x, 16), "AveragePool"),
+    ],
+)
+def test_an_ambiguous_graph_fails_at_other_sizes_only(flops, between, node):
+    import onnx
+    import onnxslim
+
+    position = nn.Parameter(torch.rand(1, 3, 16, 16))
+    model = Call(lambda m, x: m.conv(between(m, x)), conv=nn.Conv2d(3, 4, 1), position=position)
+    onnx.save(onnxslim.slim(exported(model, (torch.rand(1, 3, 16, 16),))), "static.onnx")
+    outcome = flops("static.onnx", "--imgsz", 16, 32, "--json")
+    (error,) = outcome.json["errors"]
+    assert (outcome.code, [result["imgsz"] for result in outcome.results], error["imgsz"]) == (1, [[16, 16]], [32, 32])
+    assert f"{node} node" in error["message"]
+    assert "Re-export" in error["message"]
+
+
+def test_a_resize_follows_the_tensor_that_it_is_added_to():
+    text = """g (float[1,3,16,16] x) => (float[] y) { p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)
+        u = Resize(p, "", "", sizes)  s = Add(x, u)  y = Conv(s, w) }"""
+    model = saved(graph(text, sizes=np.array([1, 3, 16, 16]), w=(4, 3, 1, 1)))
+    assert one(model, "20x40").macs == 20 * 40 * 12
