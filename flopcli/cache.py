@@ -11,11 +11,11 @@ import json
 import os
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from flopcli.core.ops import Graph, Kind, Layer, Op, Tensor, Weight
 from flopcli.core.request import Input, Plan
@@ -23,6 +23,7 @@ from flopcli.paths import cache_dir, write_atomically
 
 MAX_BYTES = 256 * 2**20
 SOURCE_SUFFIXES = (".py", ".yaml", ".so", ".pyd")
+Entry = TypeVar("Entry")
 
 
 class Cache:
@@ -42,22 +43,22 @@ class Cache:
             digest.update(self._stamps[package])
         return digest.hexdigest()
 
-    def load(self, key: object) -> tuple[Plan, Graph] | None:
+    def load(self, key: object, decode: Callable[[Any], Entry]) -> Entry | None:
         path = self._path(key)
         try:
-            name, *entry = json.loads(zlib.decompress(path.read_bytes()))
-            found = _decode(*entry) if name == path.name else None
+            name, entry = json.loads(zlib.decompress(path.read_bytes()))
+            found = decode(entry) if name == path.name else None
         except (OSError, zlib.error, ValueError, TypeError, LookupError):
             return None
         with suppress(OSError):
             os.utime(path)  # the least recently used entries go first
         return found
 
-    def store(self, key: object, plan: Plan, graph: Graph) -> None:
+    def store(self, key: object, entry: object) -> None:
         path = self._path(key)
         with suppress(OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
-            text = json.dumps([path.name, plan, graph], separators=(",", ":"), check_circular=False)
+            text = json.dumps([path.name, entry], separators=(",", ":"), check_circular=False)
             write_atomically(path, zlib.compress(text.encode(), 1))
             self._grew = True
 
@@ -106,10 +107,11 @@ def _stamp(entry: os.DirEntry) -> str:
     return f"{entry.path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
-def _decode(plan: list[Any], graph: list[Any]) -> tuple[Plan, Graph]:
+def decode_count(entry: list[Any]) -> tuple[Plan, Graph]:
     def tensors(items: list[Any]) -> tuple[Tensor, ...]:
         return tuple([Tensor(tuple(shape), dtype, buffer) for shape, dtype, buffer in items])
 
+    plan, graph = entry
     inputs, batch, imgsz, seq_len, notes, stride = plan
     specs = tuple(Input(name, tuple(shape), dtype) for name, shape, dtype in inputs)
     ops, weights, sources, outputs, layers, *rest = graph

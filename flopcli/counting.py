@@ -8,13 +8,13 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from flopcli import backends, sources
-from flopcli.cache import Cache
+from flopcli.cache import Cache, Entry, decode_count
 from flopcli.core.ops import Graph
 from flopcli.core.parsing import parse_sizes
 from flopcli.core.request import InputOption, Loading, Plan, Request, Size, shape_text
@@ -79,15 +79,21 @@ class Counter:
         backend = backends.find(backend_name or default)
         if backend.reads not in (None, self.source.format):
             raise FlopsError(f"the {backend.name} backend reads only {backend.reads} models. Use --backend {default}.")
-        cache = self._cache if backend.name == default else None
-        key = self._key, self.job.loading, request
-        found = cache.load(key) if cache else None
-        plan, counted = found or self._count_afresh(request, backend)
+        afresh = partial(self._count_afresh, request, backend)
+        plan, counted = self.remembered(request, afresh, decode_count) if backend.name == default else afresh()
         if isinstance(counted, Graph):
-            if cache and not found and self.model.cacheable and self._is_unchanged:
-                cache.store(key, plan, counted)
             counted = apply_rules(counted, self.job.assume_free)
         return Result.of(self.job.name, backend.name, _noting_unused(plan, request), counted)
+
+    def remembered(self, question: object, answer: Callable[[], Entry], decode: Callable[[Any], Entry]) -> Entry:
+        """The cached answer to a question about this model, or else a new one."""
+        key = self._key, self.job.loading, question
+        if self._cache and (found := self._cache.load(key, decode)) is not None:
+            return found
+        entry = answer()
+        if self._cache and self.model.cacheable and self._is_unchanged:
+            self._cache.store(key, entry)
+        return entry
 
     @cached_property
     def _is_unchanged(self) -> bool:

@@ -26,6 +26,15 @@ def test_a_repeat_run_in_any_view_imports_neither_torch_nor_onnx(flops, yolo_fil
     assert spawn(*models, *views) == fresh
 
 
+def test_sparsity_is_cached_only_where_the_key_covers_the_weights(yolo_file):
+    first = spawn(yolo_file("yolo26n"), "--sparsity")
+    assert "torch" not in imported_by(yolo_file("yolo26n"), "--sparsity")
+    assert spawn(yolo_file("yolo26n"), "--sparsity") == first
+    for value in (0, 1):
+        model = graph("g (float[1,40] x) => (float[] y) { y = MatMul(x, w) }", w=np.full((40, 40), value, "float32"))
+        assert one(saved(model), sparsity=True).sparsity["nonzero_params"] == 1600 * value
+
+
 def replace_keeping_size_and_time(name, write):
     before = os.stat(name)
     write()

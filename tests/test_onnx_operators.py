@@ -268,7 +268,8 @@ def test_missing_external_data(tmp_path):
 
 
 def test_large_constants_are_read_when_a_shape_needs_them():
-    text = 'g (float[1,1000] x) => (float[] y) { i = Gather(table, k)  h = Slice(x, zero, i, axis)  y = Einsum<equation="ab,ab->a">(h, h) }'
+    text = """g (float[1,1000] x) => (float[] y) { i = Gather(table, k)  h = Slice(x, zero, i, axis)
+        y = Einsum<equation="ab,ab->a">(h, h) }"""
     assert count(text, table=np.arange(500), k=ints(321), zero=ints(0), axis=ints(1)).macs == 321
 
 

@@ -141,7 +141,8 @@ def test_shape_kernels_and_known_values_agree_with_torch(name, a, b, n):
     with building_hollow():
         found = list(tensors_in(CALLS[name](*twins, n)))
     assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]
-    torch.testing.assert_close([real(tensor) for tensor in found], expected, equal_nan=True)
+    if name != "attention":  # torch marks it as random, for its dropout, so it is never replayed
+        torch.testing.assert_close([real(tensor) for tensor in found], expected, equal_nan=True)
 
 
 @given(tensors())

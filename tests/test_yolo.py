@@ -242,7 +242,9 @@ def test_counting_needs_no_network_opencv_or_home(yolo_file, tmp_path):
     home = tmp_path / "home"
     home.mkdir()
     unset = {"YOLO_OFFLINE": "", "YOLO_CONFIG_DIR": "", "YOLO_VERBOSE": "true", "XDG_CONFIG_HOME": str(home)}
-    outcome = spawn(yolo_file("yolo26n"), "yolo26n-cls.pt", python=("-c", GUARDED), HOME=str(home), **unset)
+    outcome = spawn(
+        yolo_file("yolo26n"), "yolo26n-cls.pt", "rtdetr-l.pt", python=("-c", GUARDED), HOME=str(home), **unset
+    )
     assert outcome == (0, f"{N_MACS}\n", "")
     assert list(tmp_path.rglob("*")) == [home]
 

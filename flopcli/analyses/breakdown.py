@@ -79,7 +79,8 @@ def by_layer(graph: Graph, depth: int) -> list[Group]:
     for weight in graph.weights:
         groups[cut[weight.layer]].params += weight.tensor.numel
     for group in groups.values():
-        if group.output is None and group.ops and group.ops[-1].outputs:
+        is_whole_layer = not group.name.endswith(OWN) and (group.name != ROOT or len(groups) == 1)
+        if group.output is None and is_whole_layer and group.ops and group.ops[-1].outputs:
             group.output = group.ops[-1].output.shape
         if not group.type and group.ops:
             group.type = max(group.ops, key=costs.macs).name.rpartition("::")[2]
@@ -141,7 +142,7 @@ def _wrapper_levels(graph: Graph) -> int:
 
 
 def _in_tree_order(paths: list[str]) -> list[str]:
-    """Siblings keep their order, and the children of one parent stay together."""
+    """Siblings keep their order, and a parent's children follow it."""
     rank: defaultdict[str, int] = defaultdict(lambda: len(rank))
-    keys = {path: [rank[name] for name in (*ancestors(path), path)] + [rank[path + OWN]] for path in paths}
+    keys = {path: [rank[name] for name in (*ancestors(path), path)] for path in paths}
     return sorted(paths, key=keys.__getitem__)

@@ -42,7 +42,7 @@ class Extras:
             describe = roofline.describe if roofline else None
             result.breakdown = breakdown(result.graph, self.by, self.depth, self.top, describe)
         if self.sparsity and result.graph:
-            nonzero = sparsity.nonzero_weights(counter.model, result.plan)
+            nonzero = sparsity.nonzero_weights(counter, result)
             result.sparsity = sparsity.sparsity(result.graph, nonzero)
             if nonzero is None:
                 result.notes.append("sparsity is unknown, since there are no stored weights to read")

@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 from fractions import Fraction
+from pkgutil import resolve_name
 from typing import Any
 
 from flopcli.core import costs, flow
 from flopcli.core.ops import Graph
-from flopcli.core.request import Plan
-from flopcli.core.result import Record
-from flopcli.sources.model import Model
+from flopcli.core.result import Record, Result
+from flopcli.counting import Counter
+
+READERS = {
+    "ONNX": "flopcli.backends.onnx.sparsity:nonzero_weights",
+    "PyTorch": "flopcli.backends.trace.weights:nonzero_weights",
+}
 
 
-def nonzero_weights(model: Model, plan: Plan) -> dict[str, int] | None:
+def nonzero_weights(counter: Counter, result: Result) -> dict[str, int] | None:
     """Non-zero elements by weight name, or None if the model has no trained weights to read."""
-    opened: Any = model
-    if model.format == "ONNX":
-        from flopcli.backends.onnx.backend import nonzero_weights as read
-    else:
-        from flopcli.backends.trace.weights import nonzero_weights as read  # type: ignore[assignment]
-    return read(opened, plan)
+
+    def read() -> list[Any]:
+        return [resolve_name(READERS[counter.source.format])(counter.model, result.plan)]
+
+    return counter.remembered(("nonzero", result.plan.inputs), read, list)[0]
 
 
 def sparsity(graph: Graph, nonzero: dict[str, int] | None) -> Record:

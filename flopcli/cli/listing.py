@@ -16,7 +16,7 @@ from flopcli.core.result import SCHEMA, Record
 from flopcli.errors import FlopsError, UsageError
 from flopcli.output.records import to_csv
 from flopcli.output.render import DRAWERS
-from flopcli.output.table import Column, Table
+from flopcli.output.table import Column, Fit, Table
 from flopcli.sources.yolo import released
 
 TOPICS = ("backends", "hardware", "models")
@@ -48,7 +48,7 @@ def _table(topic: str, rows: list[Record]) -> Table:
             TITLES.get(key, key.capitalize()),
             ["-" if row[key] is None else f"{row[key]:g}" if key in TITLES else row[key] for row in rows],
             numeric=key in TITLES,
-            shrinks=key not in TITLES,
+            fit=Fit.WHOLE if key in TITLES else Fit.NAME,
         )
         for key in rows[0]
         if key not in hidden and any(row[key] for row in rows)

@@ -233,6 +233,8 @@ def matmul(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
 @kernel("linalg_vecdot")
 def vecdot(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
     shape = list(torch.broadcast_tensors(*args)[0].shape)
+    if not shape:
+        return None
     del shape[kwargs.get("dim", -1)]
     return empty(shape, args[0].dtype)
 

@@ -10,7 +10,7 @@ from flopcli.core.request import shape_text, sized_name
 from flopcli.core.result import Failure, Record, Result
 from flopcli.output import numbers
 from flopcli.output.result_tables import at_least, durations, field, input_text
-from flopcli.output.table import Column, Table
+from flopcli.output.table import Column, Fit, Table
 
 
 def breakdown(result: Result, by: str, as_tree: bool) -> Table:
@@ -32,12 +32,19 @@ def breakdown(result: Result, by: str, as_tree: bool) -> Table:
         figures.append(durations("Roofline", rows, "roofline_seconds", unit))
     else:
         shapes = ["" if row.get("output_shape") is None else shape_text(row["output_shape"]) for row in rows]
-        figures[:0] = [Column("Output", shapes, shrinks=True)] if any(shapes) else []
+        figures[:0] = [Column("Output", shapes, fit=Fit.OPTIONAL)] if any(shapes) else []
         figures += [field("Other FLOPs", rows, "other_flops", numbers.whole)]
         figures += [field("Parameters", rows, "params", numbers.whole)]
-    names = [field("Layer" if by == "layer" else "Kind", rows, "name"), field("Type", rows, "type")]
-    columns = [*(column._replace(shrinks=True) for column in names), *map(blank_headings, figures)]
+    columns = [
+        _names(rows, by),
+        field("Type", rows, "type")._replace(fit=Fit.DESCRIPTION),
+        *map(blank_headings, figures),
+    ]
     return Table(columns, f"{result.model} at {input_text(result)}")
+
+
+def _names(rows: list[Record], by: str) -> Column:
+    return field("Layer" if by == "layer" else "Kind", rows, "name")._replace(fit=Fit.NAME)
 
 
 def _as_tree(result: Result) -> list[Record]:
@@ -87,7 +94,7 @@ def changes(comparison: Record, by: str) -> Table:
     total = {key: sum(row[key] for row in rows) for key in sums if all(row[key] is not None for row in rows)}
     rows = [*rows, total | {"name": "Total" if rows else "No change"}]
     columns = [
-        field("Layer" if by == "layer" else "Kind", rows, "name")._replace(shrinks=True),
+        _names(rows, by),
         field("Change", rows, "change"),
         field("MACs before", rows, "baseline_macs", lambda macs: "" if macs is None else numbers.whole(macs)),
         field("MACs +/-", rows, "macs_delta", numbers.signed),
@@ -116,7 +123,8 @@ def checks(rows: Sequence[Record], errors: Sequence[Failure]) -> Table:
     lines += [(sized_name(error.model, error.imgsz), "", "", "", "", "FAIL: could not be checked") for error in errors]
     titles = ["Model", "Metric", "Value", "Baseline", "Limit", "Result"]
     columns = [
-        Column(title, cells, title in titles[2:5], title == "Model", False) for title, *cells in zip(titles, *lines)
+        Column(title, cells, title in titles[2:5], Fit.NAME if title == "Model" else Fit.WHOLE, False)
+        for title, *cells in zip(titles, *lines)
     ]
     return Table([column for column in columns if column.title != "Baseline" or any(column.cells)])
 

@@ -56,7 +56,7 @@ def _choose_chart(axes: Axes, report: Report) -> None:
     elif any(result.breakdown for result in results):
         rows = {_name(r.label, r): {row["name"]: row["flops"] / 1e9 for row in r.breakdown or ()} for r in results}
         _bars(axes, rows, "GFLOPs")
-    elif any(len({_position(result) for result in points}) > 1 for points in series.values()):
+    elif len({(result.job, result.backend) for result in results}) < len(results):  # some model has several sizes
         _sweep(axes, series)
     elif results[0].latency:
         medians = {_name(r.label, r): 1e3 * (r.latency or {})["median_seconds"] for r in results}

@@ -8,7 +8,7 @@ from typing import Any
 from flopcli.core.request import shape_text
 from flopcli.core.result import Record, Result
 from flopcli.output import numbers
-from flopcli.output.table import Column, Table
+from flopcli.output.table import Column, Fit, Table
 
 
 def at_least(text: str, complete: bool | None) -> str:
@@ -21,12 +21,13 @@ def input_text(result: Result) -> str:
 
 def identity(results: Sequence[Result]) -> list[Column]:
     """The columns that say which count a row is."""
+    has_several = any(len(result.plan.inputs) > 1 for result in results)
     columns = [
-        Column("Model", [result.model for result in results], shrinks=True),
-        Column("Input", [input_text(result) for result in results], shrinks=any(len(r.inputs) > 1 for r in results)),
+        Column("Model", [result.model for result in results], fit=Fit.NAME),
+        Column("Input", [input_text(result) for result in results], fit=Fit.NAME if has_several else Fit.WHOLE),
     ]
     if any(result.graph is None or result.backend not in ("trace", "onnx") for result in results):
-        columns.insert(1, Column("Backend", [result.backend for result in results], shrinks=True))
+        columns.insert(1, Column("Backend", [result.backend for result in results], fit=Fit.NAME))
     return columns
 
 
@@ -54,7 +55,7 @@ def totals(results: Sequence[Result], *added: Column) -> Table:
         *added,
     ]
     if any(result.uncounted for result in results):
-        columns.append(Column("Uncounted", [", ".join(result.uncounted) for result in results], shrinks=True))
+        columns.append(Column("Uncounted", [", ".join(result.uncounted) for result in results], fit=Fit.NAME))
     return Table(columns)
 
 

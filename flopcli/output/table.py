@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import textwrap
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 from unicodedata import east_asian_width
 
 WIDTH = 100
-NARROWEST = 10
+GAP = 2
+NARROWEST = 12
 MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|~$&]|(?<![^\W_])_|_(?![^\W_])")
 LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
@@ -16,12 +19,25 @@ LATEX = {character: f"\\{character}" for character in "&%$#_{}"} | {
 }
 
 
+class Fit(Enum):
+    """How a column gives way when a table is wider than the terminal."""
+
+    WHOLE = auto()
+    DESCRIPTION = auto()
+    OPTIONAL = auto()
+    NAME = auto()
+
+
 class Column(NamedTuple):
     title: str
     cells: Sequence[str]
     numeric: bool = False
-    shrinks: bool = False  # may be cut to fit the terminal
+    fit: Fit = Fit.WHOLE
     one_unit: bool = True  # figures in one unit line up on the decimal point
+
+    @property
+    def width(self) -> int:
+        return max(map(_width, [self.title, *self.cells]))
 
 
 class Table(NamedTuple):
@@ -35,19 +51,33 @@ def printable(text: str) -> str:
 
 
 def to_terminal(table: Table) -> str:
-    columns = [column._replace(cells=[printable(cell) for cell in column.cells]) for column in table.columns]
-    columns = [
-        column._replace(cells=_aligned_on_point(column.cells)) if column.numeric and column.one_unit else column
-        for column in columns
-    ]
-    widths = [max(len(column.title) + 2, *map(_width, column.cells), 0) for column in columns]
-    flexible = [index for index, column in enumerate(columns) if column.shrinks]
-    for _ in range(sum(widths) + 2 * (len(columns) - 1) - WIDTH if flexible else 0):
-        widest = max(flexible, key=widths.__getitem__)
-        widths[widest] = max(widths[widest] - 1, min(widths[widest], NARROWEST))
-    fitted = [column._replace(cells=_fitted(column.cells, width)) for column, width in zip(columns, widths)]
-    lines = [line.rstrip() for line in _draw(fitted, "simple").splitlines()]
-    return "\n".join([*(_fitted([printable(table.caption)], WIDTH) if table.caption else []), *lines])
+    columns = []
+    for column in table.columns:
+        cells = [printable(cell) for cell in column.cells]
+        columns.append(column._replace(cells=_aligned_on_point(cells) if column.numeric and column.one_unit else cells))
+    lines = [line.rstrip() for line in _draw(_within_width(columns), "simple").splitlines()]
+    return "\n".join([*(textwrap.wrap(printable(table.caption), WIDTH)), *lines])
+
+
+def _within_width(columns: list[Column]) -> list[Column]:
+    """Cuts descriptions first, then leaves out optional columns, and only then cuts names."""
+
+    def excess() -> int:
+        return sum(column.width + GAP for column in columns) - GAP - WIDTH
+
+    def shrink(fit: Fit, cut: Callable[[Sequence[str], int], list[str]]) -> None:
+        widths = {index: column.width for index, column in enumerate(columns) if column.fit is fit}
+        for _ in range(excess() if widths else 0):
+            widest = max(widths, key=widths.__getitem__)
+            widths[widest] -= widths[widest] > NARROWEST
+        for index, width in widths.items():
+            columns[index] = columns[index]._replace(cells=cut(columns[index].cells, width))
+
+    if excess() > sum(column.width - NARROWEST for column in columns if column.fit is Fit.DESCRIPTION):
+        columns = [column for column in columns if column.fit is not Fit.OPTIONAL]
+    shrink(Fit.DESCRIPTION, lambda cells, width: [c if len(c) <= width else f"{c[: width - 1]}…" for c in cells])
+    shrink(Fit.NAME, _cut_names)
+    return columns
 
 
 def to_markdown(table: Table) -> str:
@@ -68,12 +98,13 @@ def to_latex(table: Table) -> str:
 
 
 def _draw(columns: list[Column], style: str) -> str:
-    from tabulate import tabulate
+    import tabulate
 
+    tabulate.MIN_PADDING = 0
     rows = list(zip(*(column.cells for column in columns)))
     alignment = ["right" if column.numeric else "left" for column in columns] if rows else None
     titles = [column.title for column in columns]
-    return tabulate(rows, titles, style, colalign=alignment, disable_numparse=True, preserve_whitespace=True)
+    return tabulate.tabulate(rows, titles, style, colalign=alignment, disable_numparse=True, preserve_whitespace=True)
 
 
 def _width(text: str) -> int:
@@ -86,14 +117,15 @@ def _aligned_on_point(cells: Sequence[str]) -> list[str]:
     return [cell + " " * (most - own) for cell, own in zip(cells, places)]
 
 
-def _fitted(cells: Sequence[str], width: int) -> list[str]:
+def _cut_names(cells: Sequence[str], width: int) -> list[str]:
     """Cuts the start of long cells, since paths differ at the end. If two would then read alike, wraps instead."""
 
     def tail(text: str) -> str:
-        kept = text[-(width - 1) :]
-        while _width(kept) >= width:
+        indent = " " * min(len(text) - len(text.lstrip()), width // 2)
+        kept = text[-width:]
+        while _width(f"{indent}…{kept}") > width:
             kept = kept[1:]
-        return f"…{kept}"
+        return f"{indent}…{kept}"
 
     cut = [cell if _width(cell) <= width else tail(cell) for cell in cells]
     if len(set(cut)) == len(set(cells)):

@@ -71,7 +71,8 @@ CASES = {
     ),
     "int4_matmul": (
         graph(
-            "g (float[5,64] x) => (float[] y) { y = com.microsoft.MatMulNBits<K=64, N=16, bits=4, block_size=32>(x, w, s) }",
+            "g (float[5,64] x) => (float[] y) "
+            "{ y = com.microsoft.MatMulNBits<K=64, N=16, bits=4, block_size=32>(x, w, s) }",
             w=np.ones((16, 2, 16), np.uint8),
             s=(32,),
         ),
@@ -90,7 +91,8 @@ CASES = {
     ),
     "loop_of_five": (
         graph(
-            """g (float[2,8] x) => (float[] y) { y = Loop<body = b (int64 i, bool c, float[2,8] h) => (bool d, float[2,8] k) {
+            """g (float[2,8] x) => (float[] y) {
+                y = Loop<body = b (int64 i, bool c, float[2,8] h) => (bool d, float[2,8] k) {
                 d = Identity(c)  k = MatMul(h, w) }>(n, go, x) }""",
             w=(8, 8),
             n=np.int64(5),

@@ -55,12 +55,15 @@ class Rescaler:
                 self._check_growth(node, old, operands)
             elif moved and node.op in self.adapters:
                 self.adapters[node.op](walker, node, old, operands, moved)
-            elif moved - {0} and "Pool" in node.op and node.attributes.get("kernel_shape") == list(old[0].dims[2:]):
+            elif moved - {0} and "Pool" in node.op and "kernel_shape" in node.attributes and self._is_global(node):
                 raise Mismatch("its window may be a fixed size or the whole image")
         except UnknownShape:
             if node.op == "Reshape":  # its baked-in target may no longer hold
                 raise Mismatch("its input's shape is unknown") from None
         return operands
+
+    def _is_global(self, pool: Node) -> bool:
+        return set(self.reference[pool.outputs[0]].dims[2:]) == {1}
 
     def _reshape(self, node: Node, old: Operands, operands: Operands) -> None:
         shape = self.regrouper.reshape(old[0].dims, operands[0].dims, self.reference[node.outputs[0]].dims)

@@ -7,7 +7,7 @@ libGL is needed). That copy is hidden between counts, so the caller's own later 
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -38,7 +38,7 @@ def ultralytics_imported() -> Iterator[None]:
     try:
         sys.modules.update(_private_copy)
         if not _private_copy:
-            _import_quietly()
+            _import_quietly("ultralytics.nn.tasks")
         yield
     finally:
         for name in [name for name in sys.modules if name.partition(".")[0] == "ultralytics"]:
@@ -47,7 +47,14 @@ def ultralytics_imported() -> Iterator[None]:
             _private_copy.clear()
 
 
-def _import_quietly() -> None:
+def import_what_layers_need(layer_names: Collection[str]) -> None:
+    """RT-DETR's head imports most of Ultralytics in the middle of its forward pass."""
+    is_private = isinstance(getattr(sys.modules.get("ultralytics.utils"), "cv2", None), _UnusedOpenCV)
+    if is_private and "RTDETRDecoder" in layer_names:
+        _import_quietly("ultralytics.models.utils.ops")
+
+
+def _import_quietly(module: str) -> None:
     environment, save, opencv = dict(os.environ), torch.save, sys.modules.get("cv2")
     torch_printing = torch._tensor_str.get_printoptions()
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false")
@@ -55,7 +62,7 @@ def _import_quietly() -> None:
     sys.modules["cv2"] = _UnusedOpenCV("cv2")
     try:
         with np.printoptions():
-            import_module("ultralytics.nn.tasks")
+            import_module(module)
     finally:
         del sys.modules["cv2"]
         sys.modules.update({"cv2": opencv} if opencv else {})

@@ -13,7 +13,7 @@ from flopcli.hollow import borrow, values
 from flopcli.hollow.execute import building_hollow
 from flopcli.sources.torch_model import BuiltModel, TorchModel, first_channels
 from flopcli.sources.user_module import UserModule
-from flopcli.sources.yolo import released
+from flopcli.sources.yolo import library, released
 from flopcli.sources.yolo.architecture import build_architecture, read_architecture
 from flopcli.sources.yolo.checkpoint import read_checkpoint
 
@@ -35,6 +35,7 @@ class YoloModel(BuiltModel):
         self.frozen = _frozen_layers(settings.get("freeze")) if loading.training else []
         self.notes = list(notes)
         module = self.module(None, real=False)
+        library.import_what_layers_need({type(layer).__name__ for layer in module.modules()})
         stride = getattr(module, "stride", None)
         self.stride = max(int(values.real(stride).max()) if isinstance(stride, torch.Tensor) else 0, MIN_STRIDE)
         self.channels = first_channels(module)
