@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import re
 import warnings
@@ -71,7 +72,7 @@ class Counter:
 
     @cached_property
     def model(self) -> Model:
-        with _as_load_error():
+        with _as_load_error(), _collector_paused():
             return self._resources.enter_context(sources.open_model(self.source, self.job.loading))
 
     def count(self, request: Request, backend_name: str | None = None) -> Result:
@@ -166,6 +167,18 @@ def _as_load_error() -> Iterator[None]:
         ) from error
     except Exception as error:
         raise LoadError(f"it could not be loaded ({summarize(error)}). --debug shows the traceback.") from error
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes a million objects and frees none."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _noting_unused(plan: Plan, request: Request) -> Plan:

@@ -1,6 +1,8 @@
 import os
 import shutil
+import sys
 import tempfile
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -8,6 +10,11 @@ from hypothesis import HealthCheck, settings
 _scratch = tempfile.TemporaryDirectory()
 os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false", YOLO_VERBOSE="false", YOLO_CONFIG_DIR=_scratch.name)
 os.environ.update(HF_HUB_OFFLINE="1", MPLCONFIGDIR=_scratch.name, FLOPS_CACHE_DIR=_scratch.name)
+
+try:
+    import cv2  # noqa: F401
+except ImportError:  # no libGL; the tests use Ultralytics to make models, and never to read images
+    sys.modules["cv2"] = MagicMock()
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

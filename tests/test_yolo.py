@@ -7,6 +7,7 @@ import types
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import imported_by, one, reference, spawn
@@ -86,7 +87,14 @@ def test_extras_are_neither_run_nor_refused(zipped):
     model = tasks.DetectionModel("yolo26n.yaml", verbose=False)
     model.transforms, model.criterion = transforms.Compose([transforms.ToTensor()]), nn.BCELoss()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    extras = {"hook": Touch(), "other": Build(), "dir": OnWindows(), "optimizer": optimizer}
+    model.model[2].c = np.int64(model.model[2].c)  # as pruning tools leave it
+    extras = {
+        "metrics": [np.float64(0.5), np.arange(3), np.str_("text")],
+        "hook": Touch(),
+        "other": Build(),
+        "dir": OnWindows(),
+        "optimizer": optimizer,
+    }
     content = {"model": None, "ema": model.half(), "train_args": {"imgsz": 320}, **extras}
     torch.save(content, "last.pt", _use_new_zipfile_serialization=zipped)
     assert (one("last.pt").imgsz, one("last.pt", 640).macs) == ([320, 320], N_MACS)
@@ -97,6 +105,15 @@ def test_a_checkpoint_saved_after_fusing_with_one_channel():
     torch.save({"model": tasks.DetectionModel("yolo11n.yaml", ch=1, verbose=False).fuse(verbose=False)}, "gray.pt")
     result = one("gray.pt")
     assert (result.inputs[0]["shape"], result.flops) == ([1, 1, 640, 640], 6_483_520_000)
+
+
+def test_a_distillation_checkpoint_counts_the_student():
+    from ultralytics.nn.distill_model import DistillationModel
+
+    student, teacher = (tasks.DetectionModel(f"yolo26{scale}.yaml", verbose=False) for scale in "ns")
+    student.args = types.SimpleNamespace(imgsz=64, dis=1.0)
+    torch.save({"ema": DistillationModel(teacher_model=teacher, student_model=student)}, "last.pt")
+    assert (one("last.pt").macs, one("last.pt").params) == (N_MACS, N_PARAMS)
 
 
 def test_the_stored_layers_are_counted_not_the_yaml():

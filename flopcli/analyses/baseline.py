@@ -21,7 +21,7 @@ def _fusing(entry: Record) -> str:
 
 # What must be the same for two counts to be comparable.
 CONDITIONS: dict[str, Callable[[Record], str]] = {
-    "backend": lambda entry: entry["backend"],
+    "backend": lambda entry: str(entry["backend"]),
     "input": lambda entry: ", ".join(f"{shape_text(spec['shape'])} {spec['dtype']}" for spec in entry["inputs"]),
     "fusing": _fusing,
     "mode": lambda entry: "training" if entry.get("training") else "inference",

@@ -9,7 +9,7 @@ from flopcli.analyses.latency import Bench, Runner
 from flopcli.core.request import Plan
 from flopcli.errors import LoadError
 from flopcli.hollow import borrow
-from flopcli.sources.torch_model import Pass, TorchModel
+from flopcli.sources.torch_model import Pass, TorchModel, require_memory_to_run
 
 DTYPES = {"fp64": torch.float64, "fp32": torch.float32, "tf32": torch.float32}
 DTYPES |= {"fp16": torch.float16, "bf16": torch.bfloat16}
@@ -22,6 +22,8 @@ def torch_runner(model: TorchModel, plan: Plan, bench: Bench) -> Iterator[Runner
         raise LoadError(
             f"PyTorch cannot cast a model to {bench.precision} on {device}. Time a converted model instead."
         )
+    if device.type == "cpu":  # a GPU raises when it runs out; the system would kill the process
+        require_memory_to_run(plan)
     dtype = DTYPES.get(bench.precision or "")
     move = borrow.keeping_ties(lambda t: t.detach().to(device, dtype if dtype and t.is_floating_point() else t.dtype))
     synchronize = torch.get_device_module(device).synchronize

@@ -5,13 +5,14 @@ import torch
 from flopcli.core.request import Plan
 from flopcli.core.result import Totals
 from flopcli.errors import FlopsError
-from flopcli.sources.torch_model import TorchModel
+from flopcli.sources.torch_model import TorchModel, require_memory_to_run
 from flopcli.sources.yolo.model import YoloModel
 
 
 def flop_counter_mode(model: TorchModel, plan: Plan) -> Totals:
     from torch.utils.flop_counter import FlopCounterMode
 
+    require_memory_to_run(plan)
     with model.lend(plan) as lent, torch.no_grad(), FlopCounterMode(display=False) as counter:
         lent.module.requires_grad_(False)  # else its module tracker fails on views of weights
         lent.run()
@@ -29,6 +30,7 @@ def thop_profile(model: TorchModel, plan: Plan) -> Totals:
             if not gflops:
                 raise FlopsError("Ultralytics' get_flops failed and returned 0. Use the trace backend.")
             return Totals(round(gflops * 1e9 / 2) * plan.batch, _parameters(lent.module))
+        require_memory_to_run(plan)
         macs, params = thop.profile(_Bound(lent.module, lent.kwargs), lent.args, verbose=False)[:2]
         return Totals(round(macs), round(params))
 

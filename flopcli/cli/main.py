@@ -36,8 +36,7 @@ def main(words: list[str]) -> int:
 
 def run() -> NoReturn:
     """The `flops` executable."""
-    gc.disable()  # importing torch makes a million objects and frees none
-    gc.set_threshold(100_000)
+    gc.set_threshold(2_000_000)  # above what start-up allocates, so that a short run never collects
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -123,10 +122,6 @@ class Session:
 
 
 def _show_progress(model: str, done: int, total: int) -> None:
-    if done and not gc.isenabled():
-        # The collector was paused for the heavy imports, whose objects it need never look at.
-        gc.freeze()
-        gc.enable()
     if sys.stderr.isatty():
         print(
             f"{CLEAR_LINE}[{done + 1}/{total}] counting {printable(model)[-50:]}", end="", file=sys.stderr, flush=True

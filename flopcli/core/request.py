@@ -1,6 +1,7 @@
 """What to count: how a model is loaded, the input asked for, and the input really used."""
 
 from collections.abc import Sequence
+from math import prod
 from typing import NamedTuple
 
 from flopcli.core.ops import Shape
@@ -50,6 +51,10 @@ class Plan(NamedTuple):
     seq_len: int | None = None
     notes: tuple[str, ...] = ()
     stride: int = 1  # valid image sides are multiples of this
+
+    @property
+    def elements(self) -> int:
+        return sum(prod(spec.shape) for spec in self.inputs)
 
 
 def rounded_to_stride(size: Size, stride: int, notes: list[str]) -> Size:

@@ -64,7 +64,10 @@ def is_known(tensor: torch.Tensor) -> bool:
 
 def hollow_twin(tensor: torch.Tensor, known: bool = True) -> torch.Tensor:
     """A hollow tensor in place of a real one, which it can still read if `known`."""
-    twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
+    if 0 in tensor.stride():  # expanded, so its elements overlap
+        twin = torch.empty(tensor.shape, dtype=tensor.dtype, device=META)
+    else:
+        twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=META)
     if known:
         _set_recipe(twin, lambda: tensor.detach().cpu(), ())
     return twin
@@ -119,11 +122,7 @@ def _set_recipe(tensor: torch.Tensor, compute: Callable[[], torch.Tensor], needs
 
     def make() -> torch.Tensor:
         content = torch.empty(size, dtype=torch.uint8, device="cpu")
-        value, place = compute(), content.view(dtype).as_strided(*layout)
-        for axis, stride in enumerate(place.stride()):
-            if stride == 0 and place.numel():  # an expanded axis holds one value
-                value, place = value.narrow(axis, 0, 1), place.narrow(axis, 0, 1)
-        place.copy_(value)
+        content.view(dtype).as_strided(*layout).copy_(compute())
         return content
 
     storage.recipe = Recipe(make, needs)

@@ -18,6 +18,7 @@ from flopcli.hollow.execute import building_hollow
 from flopcli.sources.model import Model
 
 CHEAP_WEIGHT_BYTES = 2**29
+BYTES_PER_INPUT_ELEMENT = 400  # a rough peak for convolutional networks
 
 
 class Pass(NamedTuple):
@@ -106,7 +107,7 @@ class BuiltModel(TorchModel):
         if real not in self._built or self._built[real][0] != variant:
             if real and self.hollow_runs:
                 require_memory(self._weight_bytes(plan))
-            with seeded():
+            with seeded(), _default_float32():
                 module = self.build(plan, real)
                 with torch.no_grad() if real else building_hollow():
                     module.train(self.loading.training)
@@ -139,6 +140,17 @@ def seeded() -> Iterator[None]:
         random.setstate(python_state)
 
 
+@contextmanager
+def _default_float32() -> Iterator[None]:
+    """A named model is the same whatever default the caller has set."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
 def build_without_weights(construct: Any, real: bool) -> nn.Module:
     """Builds hollow where the constructor allows it; a few read the values that they have just drawn."""
     if not real:
@@ -150,6 +162,10 @@ def build_without_weights(construct: Any, real: bool) -> nn.Module:
             borrow.replace_tensors(module.modules(), borrow.to_hollow())
             return module
     return construct()
+
+
+def require_memory_to_run(plan: Plan) -> None:
+    require_memory(plan.elements * BYTES_PER_INPUT_ELEMENT)
 
 
 def require_memory(needed: int) -> None:

@@ -3,7 +3,6 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from math import prod
 
 import torch
 
@@ -14,15 +13,13 @@ from flopcli.errors import FlopsError
 from flopcli.hollow.execute import below_autograd
 from flopcli.hollow.literals import KeepLiterals
 from flopcli.hollow.values import ValueNeeded
-from flopcli.sources.torch_model import TorchModel, require_memory
+from flopcli.sources.torch_model import TorchModel, require_memory_to_run
 
 SMALL_INPUT = 2**22  # elements; on less, a real pass is cheap enough to get a second opinion on any error
-BYTES_PER_INPUT_ELEMENT = 400  # a rough peak for convolutional networks
 REAL_PASS_NOTE = "counted on a real, seeded pass; where the model branches on values, other inputs may differ"
 
 
 def count(model: TorchModel, plan: Plan) -> Graph:
-    elements = sum(prod(spec.shape) for spec in plan.inputs)
     uses_autograd = False
     if model.hollow_runs:
         try:
@@ -33,9 +30,9 @@ def count(model: TorchModel, plan: Plan) -> Graph:
             message = str(error).lower()
             lacked_data = isinstance(error, (ValueNeeded, NotImplementedError)) or "meta" in message
             uses_autograd = "require grad" in message or "in the graph" in message
-            if not (lacked_data or uses_autograd or (elements <= SMALL_INPUT and model.is_cheap_to_run(plan))):
+            if not (lacked_data or uses_autograd or (plan.elements <= SMALL_INPUT and model.is_cheap_to_run(plan))):
                 raise
-    require_memory(elements * BYTES_PER_INPUT_ELEMENT)
+    require_memory_to_run(plan)
     graph = trace(model, plan, real=True, uses_autograd=uses_autograd)
     return graph._replace(notes=[REAL_PASS_NOTE]) if model.hollow_runs else graph
 

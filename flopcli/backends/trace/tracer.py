@@ -85,8 +85,8 @@ class Tracer(Interceptor):
         tensors = operands(args, kwargs)
         try:
             result = func(*args, **kwargs) if self.real else run_hollow(operator, args, kwargs, tensors)
-        except ValueNeeded:
-            self.value_needed = True
+        except (ValueNeeded, NotImplementedError):
+            self.value_needed = not self.real
             raise
         if result is NotImplemented:
             return self.decompose(func, args, kwargs)

@@ -32,6 +32,8 @@ def read_checkpoint(path: Path, trust: bool) -> Checkpoint:
         if any(isinstance(value, Tensor) for table in tables for value in table.values()):
             raise LoadError(f"this is a bare state dict: weights with no architecture. {BUILD_IT}")
         raise LoadError("the file holds no model under `model` or `ema`. Name an Ultralytics checkpoint.")
+    # While distillation is under way, the model that will be deployed is saved inside a wrapper.
+    module = _state(module).get("_modules", {}).get("student_model", module)
     if unknown := sorted(_unknown_classes(module, set())):
         names = ", ".join(unknown[:8]) + (f" and {len(unknown) - 8} more" if len(unknown) > 8 else "")
         if trust:
@@ -41,16 +43,18 @@ def read_checkpoint(path: Path, trust: bool) -> Checkpoint:
     return Checkpoint(module, settings if isinstance(settings, dict) else {})
 
 
+def _state(layer: Any) -> dict[str, Any]:
+    state = vars(layer).get("state") if placeholder_origin(layer) else vars(layer)
+    return state if isinstance(state, dict) else {}
+
+
 def _unknown_classes(layer: Any, seen: set[int]) -> set[str]:
     """The placeholders that a forward pass would need. Those that it would not need are dropped."""
     if id(layer) in seen or layer is None:
         return set()
     seen.add(id(layer))
     origin = placeholder_origin(layer)
-    state = vars(layer).get("state") if origin else vars(layer)
-    unknown = {origin} if origin else set()
-    if not isinstance(state, dict):
-        return unknown
+    state, unknown = _state(layer), {origin} if origin else set()
     children = state.get("_modules", {})
     for name in TRAINING_AIDS:
         if name in children:

@@ -7,9 +7,10 @@ Every other name becomes an inert placeholder, so a checkpoint's extras cost not
 import pickle
 import zipfile
 from collections import OrderedDict
+from functools import partial
 from importlib import import_module
 from pathlib import Path
-from types import FunctionType, SimpleNamespace
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -19,7 +20,13 @@ from torch import nn
 from flopcli.sources.yolo import v5
 
 LAYER_PACKAGES = (
-    *("torch.nn.modules.", "torch.nn.utils.prune.", "torchvision.models.", "torchvision.ops."),
+    *(
+        "torch.nn.modules.",
+        "torch.nn.parallel.data_parallel.",
+        "torch.nn.utils.prune.",
+        "torchvision.models.",
+        "torchvision.ops.",
+    ),
     *("ultralytics.nn.modules.", "ultralytics.nn.tasks."),
 )
 RENAMED = {
@@ -65,48 +72,66 @@ def load_checkpoint(path: Path, trust: bool) -> Any:
                     return super().find_class(module, name)
                 except (ImportError, AttributeError):
                     pass
-            found = _harmless(module, name) or _layer(module, name)
-            return found or type(name, (Placeholder,), {"origin": f"{module}.{name}"})
+            return _harmless(module, name) or _layer(module, name) or _placeholder(f"{module}.{name}")
 
     def load(file: IO[bytes], **options: Any) -> Any:
         return Unpickler(file, **options).load()
 
+    is_archive = zipfile.is_zipfile(path)
+    # Asked of torch's own reader, since on finding this record `torch.load` would hand the file to the JIT.
+    if is_archive and "constants.pkl" in torch._C.PyTorchFileReader(str(path)).get_all_records():
+        raise pickle.UnpicklingError("it holds TorchScript code")
     restricted = SimpleNamespace(__name__=__name__, Unpickler=Unpickler, load=load)
-    return torch.load(path, "cpu", restricted, weights_only=False, mmap=zipfile.is_zipfile(path))
+    return torch.load(path, "cpu", restricted, weights_only=False, mmap=is_archive)
 
 
 def _harmless(module: str, name: str) -> Any:
-    if module in ("builtins", "__builtin__"):
-        return _fresh(_forward_method) if name == "getattr" else PLAIN_TYPES.get(name)
+    if module in ("builtins", "__builtin__") and name in PLAIN_TYPES:
+        return PLAIN_TYPES[name]
     if module == "torch":
         value = vars(torch).get(name)
         return value if isinstance(value, torch.dtype) or name in ("Size", "device") else None
+    if (module, name) == ("collections", "OrderedDict"):
+        return OrderedDict
+    # A pickle can set attributes on what it is given, so it gets a throwaway wrapper and never the function.
+    function = _harmless_function(module, name)
+    return function and partial(function)
+
+
+def _harmless_function(module: str, name: str) -> Any:
+    if module in ("builtins", "__builtin__") and name == "getattr":
+        return _forward_method
     if module == "torch._utils" and name in TENSOR_BUILDERS:
-        return _fresh(getattr(torch._utils, name))
+        return getattr(torch._utils, name)
     if module in ("torch.nn.functional", "torch._C._nn") and name in ACTIVATIONS:
-        return _fresh(getattr(nn.functional, name))
+        return getattr(nn.functional, name)
     if module.startswith("numpy") and name == "scalar":  # pruning tools leave these as channel counts
-        return lambda dtype, data: np.frombuffer(data, dtype)[0].item()
+        return lambda dtype, data: np.frombuffer(data, dtype.code)[0].item() if dtype.code[0] in "biuf" else None
     return {
-        ("collections", "OrderedDict"): OrderedDict,
-        ("numpy", "dtype"): np.dtype,
+        ("numpy", "dtype"): _number_type,
         ("_codecs", "encode"): lambda text, encoding: text.encode("latin1"),
-        ("dill._dill", "_load_type"): lambda kind: PLAIN_TYPES.get(kind, Placeholder),
+        ("dill._dill", "_load_type"): lambda kind: PLAIN_TYPES.get(kind) or _placeholder(f"dill.{kind}"),
         ("torch._utils", "_rebuild_parameter_with_state"): lambda data, grad, *_: nn.Parameter(data, grad),
         ("torch._tensor", "_rebuild_from_type_v2"): lambda build, kind, args, state: build(*args),
     }.get((module, name))
 
 
-def _fresh(function: FunctionType | Any) -> Any:
-    """A pickle can set attributes on what it is given, so it gets a throwaway wrapper."""
-    return lambda *args, **kwargs: function(*args, **kwargs)
+def _number_type(code: str, *flags: Any) -> Placeholder:
+    """A real dtype would let the pickle rewrite its layout."""
+    dtype = _placeholder("numpy.dtype")()
+    dtype.code = code
+    return dtype
 
 
 def _forward_method(owner: object, name: str) -> Any:
     """A layer saved after fusing refers to its own `forward_fuse`."""
     if isinstance(owner, nn.Module) and name.startswith("forward") and hasattr(type(owner), name):
-        return getattr(type(owner), name).__get__(owner)
-    return type(name, (Placeholder,), {"origin": f"{placeholder_origin(owner) or type(owner).__name__}.{name}"})()
+        return partial(getattr(type(owner), name), owner)
+    return _placeholder(f"{placeholder_origin(owner) or type(owner).__name__}.{name}")()
+
+
+def _placeholder(origin: str) -> Any:
+    return type("Unknown", (Placeholder,), {"origin": origin})
 
 
 def _layer(module: str, name: str) -> type | None:
