@@ -234,6 +234,31 @@ def test_a_loop_of_unknown_length_is_incomplete(text):
     assert count(text, **LOOP_WEIGHTS).uncounted == {"Loop (unknown trip count)": 1}
 
 
+def test_a_branch_on_the_trip_number_is_followed():
+    once = """z = Equal(i, n)  d = Identity(c)  k = If<then_branch = p () => (float[] u) { u = MatMul(h, w) },
+        else_branch = q () => (float[] v) { v = Identity(h) }>(z)"""
+    result = count(loop("", once, "ten, go"), ten=np.int64(10), **LOOP_WEIGHTS)
+    assert (result.macs, result.notes) == (2 * 64, [])
+
+
+def test_a_cheap_branch_with_a_larger_output_leaves_what_follows_unknown():
+    text = """g (float[4,4] x, bool c) => (float[] y) { h = If<then_branch = a () => (float[] p) { p = MatMul(row, x) },
+        else_branch = b () => (float[] q) { q = Identity(x) }>(c)  y = MatMul(h, x) }"""
+    assert not count(text, row=(1, 4)).complete
+
+
+def test_scales_are_applied_in_single_precision():
+    text = 'g (float[1,1,640,640] x) => (float[] y) { h = Resize(x, "", s)  y = Conv(h, w) }'
+    assert count(text, s=np.float32([1, 1, 0.7, 0.7]), w=(1, 1, 1, 1)).macs == 448 * 448
+
+
+def test_axes_that_the_graph_decides():
+    assert count("g (float[N,C,H,W] x) => (float[] y) { y = Conv(x, w) }", options={"imgsz": 16}, w=KERNEL).macs == CONV
+    model = graph('g (float[1,past] x, float[1,n] mask) => (float[] y) { y = Einsum<equation="ab,ab->a">(mask, mask) }')
+    model.graph.input[1].type.tensor_type.shape.dim[1].dim_param = "past + 1"
+    assert one(saved(model), dims={"past": 20}).macs == 21
+
+
 def test_scan():
     text = """g (float[2,8] h0, float[7,2,8] xs) => (float[] y) { h, ys = Scan<num_scan_inputs=1,
         body = b (float[2,8] s, float[2,8] x) => (float[] t, float[] o) { t = MatMul(x, w)  o = Add(s, t) }>(h0, xs)

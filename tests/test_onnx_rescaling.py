@@ -31,6 +31,7 @@ def test_a_checkpoint_and_its_exports_agree(yolo_file):
         ("yolo11n", {"imgsz": (128, 192), "nms": True}),
         ("yolo11n-pose", {"imgsz": 160, "simplify": False}),
         ("yolo26n", {"imgsz": (128, 192), "simplify": False, "nms": False}),
+        ("yolo26n", {"imgsz": 32}),
         ("yolo26n-seg", {"imgsz": (128, 192)}),
         ("yolo26n-pose", {"imgsz": 160, "batch": 2}),
     ],
@@ -77,6 +78,11 @@ def test_quantized_exports_follow_the_size(yolo_file, form):
         (lambda m, x: F.interpolate(x, (32, 32)), "Resize"),
         (lambda m, x: x[:, :, :8], "Slice"),
         (lambda m, x: F.avg_pool2d(x, 16), "AveragePool"),
+        (lambda m, x: F.adaptive_avg_pool2d(x, 2), "AveragePool"),
+        (lambda m, x: F.adaptive_avg_pool2d(x, (1, None)), "AveragePool"),
+        (lambda m, x: F.interpolate(x.mean((2, 3), True), (16, 16)), "Resize"),
+        (lambda m, x: F.pad(x, (0, 8, 0, 8), mode="replicate"), "Pad"),
+        (lambda m, x: F.grid_sample(x, torch.zeros(1, 16, 16, 2), align_corners=True), "GridSample"),
     ],
 )
 def test_an_ambiguous_graph_fails_at_other_sizes_only(flops, between, node):
@@ -98,3 +104,24 @@ def test_a_resize_follows_the_tensor_that_it_is_added_to():
         u = Resize(p, "", "", sizes)  s = Add(x, u)  y = Conv(s, w) }"""
     model = saved(graph(text, sizes=np.array([1, 3, 16, 16]), w=(4, 3, 1, 1)))
     assert one(model, "20x40").macs == 20 * 40 * 12
+
+
+def test_same_padding_holds_while_the_remainder_does():
+    text = "g (float[1,3,16,16] x) => (float[] y) { y = Conv<pads=[0,0,1,1], strides=[2,2]>(x, w) }"
+    model = saved(graph(text, w=(4, 3, 3, 3)))
+    assert one(model, 20).macs == 10 * 10 * 108
+    with pytest.raises(flopcli.FlopsError, match="padding"):
+        one(model, 21)
+
+
+def test_a_constant_batch_is_not_broadcast_back():
+    text = "g (float[2,3,4,4] x) => (float[] y) { p = Conv(grid, w)  h = Add(x, p)  y = Conv(h, w) }"
+    with pytest.raises(flopcli.FlopsError, match="own size"):
+        one(saved(graph(text, grid=(2, 3, 4, 4), w=(3, 3, 1, 1))), batch=1)
+
+
+def test_the_batch_reaches_class_tokens_and_sequence_first_inputs():
+    text = "g (float[1,5,4] x) => (float[] y) { h = Concat<axis=1>(token, x)  y = MatMul(h, w) }"
+    assert one(saved(graph(text, token=(1, 1, 4), w=(4, 2))), batch=3).macs == 3 * 6 * 8
+    text = "g (float[20,1,8] x) => (float[] y) { y = RNN<hidden_size=4>(x, w, r) }"
+    assert one(saved(graph(text, w=(1, 4, 8), r=(1, 4, 4))), batch=3).macs == 20 * 3 * 4 * 12

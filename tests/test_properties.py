@@ -1,6 +1,7 @@
 """Seeded random layers and graphs, checked against torch's own kernels and against ONNX Runtime."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,10 @@ def image_layer(draw, channels):
         "transposed": lambda: (nn.ConvTranspose2d(channels, wider, kernel, stride, padding, 0, groups), wider),
         "max pool": lambda: (nn.MaxPool2d(kernel, stride, padding, ceil_mode=ceil), channels),
         "average pool": lambda: (nn.AvgPool2d(kernel, stride, padding, ceil_mode=ceil), channels),
-        "upsample": lambda: (nn.Upsample(scale_factor=1.5, mode="bilinear" if ceil else "nearest"), channels),
+        "upsample": lambda: (
+            nn.Upsample(scale_factor=draw(st.sampled_from([0.7, 1.3, 2])), mode="bilinear" if ceil else "nearest"),
+            channels,
+        ),
         "norm": lambda: (nn.Sequential(nn.BatchNorm2d(channels), nn.GroupNorm(1, channels), nn.SiLU()), channels),
         "pad": lambda: (nn.ZeroPad2d((padding, 1, 0, stride)), channels),
         "concat": lambda: (Call(lambda m, x: torch.cat([x, x.tanh()], 1)[:, :, ::stride]), 2 * channels),
@@ -143,6 +147,38 @@ def test_shape_kernels_and_known_values_agree_with_torch(name, a, b, n):
     assert [(t.shape, t.dtype) for t in found] == [(t.shape, t.dtype) for t in expected]
     if name != "attention":  # torch marks it as random, for its dropout, so it is never replayed
         torch.testing.assert_close([real(tensor) for tensor in found], expected, equal_nan=True)
+
+
+SPATIAL = [
+    *(partial(F.pixel_shuffle, upscale_factor=2), partial(F.pixel_unshuffle, downscale_factor=2)),
+    *(partial(pool, kernel_size=2) for pool in (F.max_pool2d, F.max_pool3d, F.avg_pool2d, F.avg_pool3d, F.unfold)),
+    *(partial(f, output_size=3) for f in (F.adaptive_avg_pool2d, F.adaptive_avg_pool3d, F.adaptive_max_pool2d)),
+    *(
+        partial(F.interpolate, scale_factor=0.7, mode=m)
+        for m in ("nearest", "linear", "bilinear", "bicubic", "trilinear")
+    ),
+    *(partial(F.interpolate, size=5, mode=mode, antialias=True) for mode in ("bilinear", "bicubic")),
+    *(partial(F.pad, pad=(1, 0) * axes, mode=mode) for axes in (1, 2) for mode in ("reflect", "replicate")),
+    partial(F.fold, output_size=(3, 3), kernel_size=2),
+    partial(F.group_norm, num_groups=2),
+    lambda x: F.grid_sample(x, x.new_zeros(len(x), 3, 5, 2), align_corners=False),
+    lambda x: F.conv_transpose1d(x, x.new_ones(x.shape[-2], 3, 2), stride=2),
+    lambda x: F.conv3d(x, x.new_ones(3, x.shape[-4], 2, 1, 2)),
+]
+
+
+@pytest.mark.parametrize("call", SPATIAL)
+def test_spatial_kernels_agree_with_torch_with_and_without_a_batch(call):
+    compared = 0
+    for shape in [(4, 4), (8, 4, 4), (4, 6, 8), (2, 8, 6, 4), (2, 4, 4, 6, 2)]:
+        try:
+            expected = call(torch.ones(shape))
+        except (RuntimeError, ValueError, IndexError, AssertionError):
+            continue
+        with building_hollow():
+            assert call(torch.empty(shape)).shape == expected.shape
+        compared += 1
+    assert compared
 
 
 @given(tensors())

@@ -184,7 +184,7 @@ def conv2d(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
 @kernel("""convolution max_pool2d_with_indices max_pool3d_with_indices avg_pool2d avg_pool3d _adaptive_avg_pool2d
     _adaptive_avg_pool3d adaptive_max_pool2d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
     upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d reflection_pad1d reflection_pad2d replication_pad2d
-    _upsample_bilinear2d_aa _upsample_bicubic2d_aa pixel_shuffle pixel_unshuffle im2col col2im""")
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa im2col col2im""")
 def by_empty_batch(func: Any, args: tuple, kwargs: dict) -> Any:
     """Runs the real kernel on a batch of no samples, which checks the arguments and does no work."""
     x = args[0]
@@ -198,6 +198,16 @@ def by_empty_batch(func: Any, args: tuple, kwargs: dict) -> Any:
         return None
     outputs = [empty((x.shape[0], *output.shape[1:]), output.dtype) for output in tensors_in(result)]
     return outputs[0] if isinstance(result, Tensor) else tuple(outputs)
+
+
+@kernel("pixel_shuffle pixel_unshuffle")
+def shuffle(func: Any, args: tuple, kwargs: dict) -> Tensor | None:
+    (*batch, channels, height, width), factor = args[0].shape, args[1]
+    if func._opname == "pixel_shuffle":
+        shape = (*batch, channels // factor**2, height * factor, width * factor)
+    else:
+        shape = (*batch, channels * factor**2, height // factor, width // factor)
+    return empty(shape, args[0].dtype) if prod(shape) == args[0].numel() else None
 
 
 @kernel("grid_sampler_2d")

@@ -47,7 +47,8 @@ def walk(model: OnnxModel, plan: Plan) -> Walker:
 
 def _own_batch(model: OnnxModel) -> int:
     axes = model.ports[0].axes if model.ports else None
-    return axes[0] if axes and len(axes) > 1 and isinstance(axes[0], int) else 1
+    axis = axes[model.ports[0].batch_axis] if axes and len(axes) > 1 else None
+    return axis if isinstance(axis, int) else 1
 
 
 def _run(walker: Walker, model: OnnxModel, plan: Plan, shapes: tuple[Shape, ...]) -> Walker:

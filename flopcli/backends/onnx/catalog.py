@@ -54,7 +54,8 @@ _BY_KIND = {
     Kind.COPY: f"""{" ".join(RANDOM)} Cast CastLike Concat Pad Tile CenterCropPad DepthToSpace SpaceToDepth MaxUnpool
         Scatter ScatterElements ScatterND TensorScatter ReverseSequence Trilu OneHot EyeLike ConstantOfShape Range
         NonZero BlackmanWindow HammingWindow HannWindow MelWeightMatrix ImageDecoder RegexFullMatch StringConcat
-        StringNormalizer StringSplit TfIdfVectorizer MemcpyFromHost MemcpyToHost ms.QLinearConcat ms.Trilu""",
+        StringNormalizer StringSplit TfIdfVectorizer MemcpyFromHost MemcpyToHost ms.QLinearConcat ms.Trilu
+        ai.onnx.ml.ZipMap ai.onnx.ml.LabelEncoder""",
 }
 KINDS = {name: kind for kind, text in _BY_KIND.items() for name in names(text)}
 

@@ -31,6 +31,7 @@ def _if(walker: Walker, node: Node, operands: Operands) -> list[Value]:
     names = ["then_branch", "else_branch"]
     if (condition := _scalar(operands[0])) is not None:
         return walker.run(node.bodies[names[not condition]], [])
+    walker.undecided_branches += 1
     tried, errors = [], []
     for name in names:
         try:
@@ -47,11 +48,15 @@ def _if(walker: Walker, node: Node, operands: Operands) -> list[Value]:
     walker.ops += [op for op in other_ops if op.kind is Kind.UNCOUNTED]  # the other might be the costlier
     if any(op.kind in costs.MACS for op in ops):
         walker.note("an If depends on data, so its costlier branch is counted")
-    tied = sum(map(costs.macs, ops)) == sum(map(costs.macs, other_ops))
-    return [
-        out.with_shape(None if tied and out.shape != other.shape else out.shape)
-        for out, other in zip(outputs, other_outputs)
-    ]
+    return [out.with_shape(out.shape if _covers(out, other) else None) for out, other in zip(outputs, other_outputs)]
+
+
+def _covers(taken: Value, other: Value) -> bool:
+    """Whether what follows costs at least as much after the branch that was taken as after the other."""
+    try:
+        return len(taken.dims) == len(other.dims) and all(a >= b for a, b in zip(taken.dims, other.dims))
+    except UnknownShape:
+        return False
 
 
 def _repeated(ops: list[Op], trips: int) -> list[Op]:
@@ -77,15 +82,19 @@ def _loop(walker: Walker, node: Node, operands: Operands) -> list[Value]:
         hidden = [value.with_shape(value.shape) for value in carried]
         for value in hidden:
             value.static = False
-        was_sized = walker.sized
+        before = walker.sized, walker.notes[:], walker.undecided_branches
         (condition, *outputs), ops = walker.try_out(body, [Value((), "int64"), true, *hidden])
         steady = all(new.shape == old.shape for new, old in zip(outputs, carried))
         is_known = all(op.kind is not Kind.UNCOUNTED for op in ops) and all(v.shape is not None for v in outputs)
-        if steady and is_known and (not condition_input or _scalar(condition)):
+        # A branch may hang on the trip's number, which following the loop would tell.
+        worth_following = (
+            walker.undecided_branches > before[2] and limit * 2 * len(list(body.all_nodes())) < MAX_FOLLOWED_NODES
+        )
+        if steady and is_known and not worth_following and (not condition_input or _scalar(condition)):
             trips = max(limit, 0)
             walker.ops += _repeated(ops, trips)
             return outputs[: len(carried)] + [_stacked(value, trips) for value in outputs[len(carried) :]]
-        walker.sized = was_sized
+        walker.sized, walker.notes, walker.undecided_branches = before
     trips, scanned = 0, []
     while going and (limit is None or trips < limit):
         if walker.nodes_run > MAX_FOLLOWED_NODES:

@@ -57,6 +57,7 @@ class _Finder:
         self.widths: dict[int, tuple[int, ...]] = {}
         self.quantized: set[int] = set()
         self.scales: set[int] = set()
+        self.reshaped = {node.outputs[0] for node in program.nodes if node.op == "Reshape"}
         self.products = {node.outputs[0] for node in program.nodes if node.op in CONVS or node.op in MATMULS}
         self.has_initializers = any(not c.from_node and len(c.shape) > 1 for c in program.constants.values())
 
@@ -67,8 +68,8 @@ class _Finder:
         if op in WEIGHT_INPUTS:
             places = [inputs[index] for index in WEIGHT_INPUTS[op] if index is not None and index < len(inputs)]
             weights = [origin for slot in places for origin in origins.get(slot, ())]
-            if op == "InstanceNormalization" and self.has_initializers:  # exporters fill these in when there are none
-                weights = [slot for slot in weights if not self.constants[slot].from_node]
+            if op == "InstanceNormalization":
+                weights = [slot for slot in weights if not self._is_filler(node, slot)]
             if weights:
                 width = (*self.unpacked(node, weights[0]).shape[:2], *self.unpacked(node, weights[0]).shape[-1:])
                 width = width[: 2 if "Transpose" in op else 1] if op in CONVS else width
@@ -91,6 +92,12 @@ class _Finder:
         origins.pop(ABSENT, None)
         self.widths.pop(ABSENT, None)
         return weights
+
+    def _is_filler(self, norm: Node, slot: int) -> bool:
+        """Exporters give ones and zeros to a norm without weights, and to the one inside a reshaped group norm."""
+        readers = {reader.op for reader in self.program.readers.get(norm.outputs[0], ())}
+        in_group_norm = norm.inputs[0] in self.reshaped and readers <= {"Reshape", "Shape"}
+        return in_group_norm or (self.constants[slot].from_node and self.has_initializers)
 
     def _is_table(self, slot: int) -> bool:
         shape, dtype = self.constants[slot][:2]

@@ -11,6 +11,8 @@ from functools import reduce
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from flopcli.backends.onnx import catalog
 from flopcli.backends.onnx.catalog import CONVS, MATMULS, MICROSOFT, names
 from flopcli.backends.onnx.value import Mismatch, Operands, PartialShape, UnknownShape, Value, optional
@@ -187,6 +189,19 @@ def concat(node: Node, operands: Operands) -> list[Typed]:
     if filled.count(filled[0]) != len(filled):
         raise Mismatch("their other axes differ")
     return [(tuple(filled[0]), parts[0].dtype)]
+
+
+@rule("Resize Upsample")
+def resize(node: Node, operands: Operands) -> list[Typed]:
+    """ONNX's inference scales in double precision and can come out a pixel short; runtimes scale in single."""
+    given = optional(operands, 1 if len(operands) == 2 else 2)
+    scales = given.get() if given else np.array(node.attributes.get("scales", ()))
+    if scales is None or not scales.size:
+        raise UnknownShape  # it is given by sizes
+    shape = list(operands[0].dims)
+    for axis, scale in zip(node.attributes.get("axes", range(len(shape))), scales, strict=True):
+        shape[axis] = int(np.float32(shape[axis]) * np.float32(scale))
+    return [(tuple(shape), operands[0].dtype)]
 
 
 @rule("ms.QuantizeLinear ms.DequantizeLinear")

@@ -32,6 +32,7 @@ class Walker:
         self.notes: list[str] = []
         self.sized = True
         self.nodes_run = 0
+        self.undecided_branches = 0
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -96,7 +97,10 @@ class Walker:
         given = [operand for operand in operands if operand]
         if op.endswith("DequantizeLinear") or is_view:
             outputs[0].quantized = operands[0].quantized if is_view else operands[0].dtype
-        if all(operand.static for operand in given) and op not in catalog.RANDOM and op not in translate.WITH_MACS:
+        is_static = all(operand.static for operand in given) and op not in catalog.RANDOM
+        for output in outputs:
+            output.static = is_static
+        if is_static and op not in translate.WITH_MACS:
             self._fold_lazily(node, operands, given, outputs)  # a runtime works these out once, before it runs
         elif is_view:
             outputs[0].buffer = operands[0].buffer
@@ -117,12 +121,14 @@ class Walker:
         weights = self.prepared.weight_slots
         buffer = next((operand.buffer for operand in given if operand.buffer in weights), NO_BUFFER)
         for index, output in enumerate(outputs):
-            output.static, output.buffer, output.needs = True, buffer, given
+            output.buffer, output.needs = buffer, given
             output.compute = partial(fold, node, operands, index, output, self.program.opsets)
             if node.op in SHAPED_BY_CONTENT and (content := output.get()) is not None:
                 output.shape = content.shape
 
     def _record_uncounted(self, node: Node, operands: Operands, outputs: list[Value]) -> None:
+        if node.op.startswith("com.microsoft.nchwc."):
+            self.note("ONNX Runtime has padded its channels for one CPU; count the file from before that optimisation")
         for output, slot in zip(outputs, node.outputs):
             axes, dtype = self.program.declared(slot)
             if output.shape is None and self.trusts_declared and axes is not None:

@@ -11,6 +11,7 @@ from flopcli.sources.importing import importable_from
 from flopcli.sources.yolo.unpickle import load_checkpoint, placeholder_origin
 
 TRAINING_AIDS = ("criterion", "clip_model")
+DISTILLATION_HOOK = "ultralytics.nn.distill_model.FeatureHook"
 
 
 class Checkpoint(NamedTuple):
@@ -59,6 +60,9 @@ def _unknown_classes(layer: Any, seen: set[int]) -> set[str]:
     for name in TRAINING_AIDS:
         if name in children:
             state[name] = children[name] = None
+    for key, hook in list(state.get("_forward_hooks", {}).items()):
+        if placeholder_origin(hook) == DISTILLATION_HOOK:
+            del state["_forward_hooks"][key]
     needed = [state.get("forward"), *state.get("_parameters", {}).values(), *state.get("_buffers", {}).values()]
     needed += [*state.get("_forward_pre_hooks", {}).values(), *state.get("_forward_hooks", {}).values()]
     unknown.update(filter(None, map(placeholder_origin, needed)))
