@@ -10,7 +10,7 @@ from typing import Any
 from flopcli import counting
 from flopcli.analyses import extras
 from flopcli.core import parsing
-from flopcli.core.request import Loading, Size
+from flopcli.core.request import Loading, Size, shape_text
 from flopcli.core.result import Report, Result
 from flopcli.errors import FlopsError, UsageError
 
@@ -48,11 +48,13 @@ def count(
 
     `model` is any name that the command takes, a path, a `torch.nn.Module`, an `ultralytics.YOLO` or
     `(module, example_inputs)`. `imgsz` is an int, a `(height, width)` tuple, text as on the command line, or a list
-    of those. `inputs` is text as for `--input`, or example tensors for a module.
+    of those. `inputs` is a shape, text as for `--input`, or example tensors for a module.
     """
     own_sizes: list[Size] = []
     if isinstance(model, (str, os.PathLike)):
         model, own_sizes = counting.split_size(os.fspath(model))
+    if isinstance(inputs, (list, tuple)) and inputs and all(isinstance(axis, int) for axis in inputs):
+        inputs = shape_text(list(inputs))
     shapes = inputs if isinstance(inputs, (list, tuple)) else [] if inputs is None else [inputs]
     if not all(isinstance(shape, str) for shape in shapes):
         if isinstance(model, str):

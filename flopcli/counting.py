@@ -84,7 +84,8 @@ class Counter:
         plan, counted = self.remembered(request, afresh, decode_count) if backend.name == default else afresh()
         if isinstance(counted, Graph):
             counted = apply_rules(counted, self.job.assume_free)
-        return Result.of(self.job.name, backend.name, _noting_unused(plan, request), counted)
+        plan = _noting_unused(plan, request, takes_dims=self.source.format == "ONNX")
+        return Result.of(self.job.name, backend.name, plan, counted)
 
     def remembered(self, question: object, answer: Callable[[], Entry], decode: Callable[[Any], Entry]) -> Entry:
         """The cached answer to a question about this model, or else a new one."""
@@ -181,7 +182,11 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _noting_unused(plan: Plan, request: Request) -> Plan:
-    unused = {"--imgsz": request.imgsz and not plan.imgsz, "--seq-len": request.seq_len and not plan.seq_len}
+def _noting_unused(plan: Plan, request: Request, takes_dims: bool) -> Plan:
+    unused: dict[str, object] = {
+        "--imgsz": request.imgsz and not plan.imgsz,
+        "--seq-len": request.seq_len and not plan.seq_len,
+    }
+    unused |= {"--batch": request.batch not in (None, plan.batch), "--dim": request.dims and not takes_dims}
     notes = [f"{option} does not apply to this model's inputs" for option, is_unused in unused.items() if is_unused]
     return plan._replace(notes=(*plan.notes, *notes)) if notes else plan

@@ -20,7 +20,8 @@ def did_you_mean(typed: str, known: Iterable[str]) -> str:
     from difflib import get_close_matches
 
     by_lower_case = {word.lower(): word for word in known}
-    nearest = get_close_matches(typed.lower(), by_lower_case, n=1)
+    completions = [word for word in by_lower_case if len(typed) > 3 and word.startswith(typed.lower())]
+    nearest = get_close_matches(typed.lower(), completions or by_lower_case, n=1)
     return f" Did you mean '{by_lower_case[nearest[0]]}'?" if nearest else ""
 
 

@@ -2,8 +2,12 @@ import copy
 import random
 import subprocess
 import sys
+from collections import OrderedDict, defaultdict, deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from helpers import CASES, ROOT, TESTS, one, spawn
@@ -51,6 +55,57 @@ def test_the_model_and_the_process_are_left_as_they_were(reads_values):
     assert model.body[0].weight is weight and weight.requires_grad and set(vars(model.body[0])) == attributes
     assert not model.body[0]._forward_hooks and torch.is_grad_enabled() and torch.backends.mha.get_fastpath_enabled()
     assert torch.equal(torch.get_rng_state(), generators[0]) and random.getstate() == generators[1]
+
+
+@pytest.mark.parametrize("kind", [dict, OrderedDict, defaultdict])
+def test_no_hollow_tensor_stays_in_a_cache(kind):
+    def forward(module, x):
+        module.frames.append(x)
+        module.helper.last = x
+        return module.hidden[0](x * module.cache.setdefault("scale", torch.ones(1, device=x.device)))
+
+    helpers = {"frames": deque(maxlen=2), "helper": SimpleNamespace(), "hidden": [nn.BatchNorm1d(8)]}
+    model = Call(forward, cache=kind(), **helpers)
+    assert one(model, inputs=(2, 8)).params == 16
+    assert (len(model.cache), len(model.frames), vars(model.helper)) == (0, 0, {})
+    assert model.hidden[0].num_batches_tracked == 0
+
+
+def in_a_thread(module, x):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(module.fc, x).result()
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        in_a_thread,
+        lambda module, x: module.fc(x) if x.device.type == "cpu" else x,
+        lambda module, x: module.fc(x) if np.random.rand() == np.random.RandomState(0).rand() else x,
+    ],
+    ids=["thread", "device", "numpy's generator"],
+)
+def test_work_that_is_easy_to_miss(forward):
+    assert one(Call(forward, fc=nn.Linear(8, 8)), inputs=(2, 8)).macs == 128
+
+
+def test_a_weight_held_by_a_closure_is_counted_once():
+    weight = nn.Parameter(torch.ones(8, 16))
+    assert one(Call(lambda module, x: x @ weight, w=weight), inputs=(2, 8)).params == 128
+
+
+def test_a_frozen_script_is_refused():
+    with pytest.raises(flopcli.FlopsError, match="before freezing"):
+        one(torch.jit.freeze(torch.jit.script(nn.Linear(8, 8).eval())), inputs=(2, 8))
+
+
+def test_examples_are_resized_on_the_right_axes():
+    steps_first = nn.LSTM(10, 20), ones((5, 1, 10))
+    assert [one(steps_first, batch=4).macs, one(steps_first, seq_len=7).macs] == [20 * 2400, 7 * 2400]
+    masked = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), ones((1, 5, 8), (5, 5))
+    assert one(masked, seq_len=7).macs == 7 * 6 * 64 + 2 * 49 * 8
+    with pytest.raises(flopcli.FlopsError, match="disagree"):
+        one(nn.Linear(8, 8), inputs="1x8", batch=4)
 
 
 def test_a_failing_size_raises_and_keeps_the_others():

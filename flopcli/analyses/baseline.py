@@ -16,7 +16,7 @@ SAVE_AGAIN = "Save it again with: flops MODEL --output FILE.json"
 
 
 def _fusing(entry: Record) -> str:
-    return "fused" if entry.get("fused", "fused" in entry.get("notes", ())) else "not fused"
+    return "fused" if entry.get("fused", "fused" in entry.get("notes", ())) else "unfused"
 
 
 # What must be the same for two counts to be comparable.

@@ -26,6 +26,8 @@ class Extras:
     def __post_init__(self) -> None:
         if self.by not in (None, "layer", "op"):
             raise UsageError(f"--by takes layer or op, not '{self.by}'.")
+        if any(number is not None and number < 1 for number in (self.depth, self.top)):
+            raise UsageError("--depth and --top must be 1 or more.")
         if self.depth is not None and self.by != "layer":
             raise UsageError("--depth goes with --by layer.")
         if self.top is not None and not self.by:
@@ -44,6 +46,6 @@ class Extras:
         if self.sparsity and result.graph:
             nonzero = sparsity.nonzero_weights(counter, result)
             result.sparsity = sparsity.sparsity(result.graph, nonzero)
-            if nonzero is None:
-                result.notes.append("sparsity is unknown, since there are no stored weights to read")
+            if result.sparsity["nonzero_params"] is None:
+                result.notes.append("sparsity is unknown, since the weights are random, missing or packed")
         return result

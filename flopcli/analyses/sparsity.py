@@ -27,7 +27,7 @@ def nonzero_weights(counter: Counter, result: Result) -> dict[str, int] | None:
 
 
 def sparsity(graph: Graph, nonzero: dict[str, int] | None) -> Record:
-    if nonzero is None:
+    if nonzero is None or any(weight.name not in nonzero for weight in graph.weights):
         return {"nonzero_params": None, "nonzero_macs": None}
     weights = {weight.tensor.buffer: weight for weight in graph.weights}
     origins = flow.weight_origins(graph)

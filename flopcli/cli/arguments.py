@@ -36,6 +36,8 @@ def normalize(words: list[str], commands: Collection[str]) -> list[str]:
         else:
             running = ""
             positionals.append(word)
+    if positionals[:1] == ["help"] and not os.path.exists("help"):
+        return [*positionals[1:2], "--help"]
     if "--version" in options or (not positionals and words and words[0] in ROOT_FLAGS):
         return ["--version"] if "--version" in options else words
     if len(positionals) > 1 and positionals[0].isalpha() and positionals[0] not in commands:

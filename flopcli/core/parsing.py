@@ -98,7 +98,7 @@ def parse_share(value: object) -> Decimal:
     if text.endswith("%"):
         return parse_quantity(text[:-1]) / 100
     if (share := parse_quantity(text)) > 1 or text == "1":
-        raise UsageError(f"'{value}' is ambiguous. Write a percentage as {value}%, or a fraction such as 0.02.")
+        raise UsageError(f"'{value}' is ambiguous. Write a percentage as {value}%, or as a fraction: {share / 100}.")
     return share
 
 

@@ -5,6 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from flopcli.core.ops import Shape
+from flopcli.errors import FlopsError
 
 Size = tuple[int, int]  # height, width
 
@@ -55,6 +56,14 @@ class Plan(NamedTuple):
     @property
     def elements(self) -> int:
         return sum(prod(spec.shape) for spec in self.inputs)
+
+
+def agreeing(plan: Plan, request: Request) -> Plan:
+    """The plan for an `--input`, unless another option asks for something else."""
+    for option, asked, given in [("--batch", request.batch, plan.batch), ("--imgsz", request.imgsz, plan.imgsz)]:
+        if asked and given and asked != given:
+            raise FlopsError(f"--input {shape_text(plan.inputs[0].shape)} and {option} disagree. Give one of them.")
+    return plan
 
 
 def rounded_to_stride(size: Size, stride: int, notes: list[str]) -> Size:

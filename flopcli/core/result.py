@@ -29,19 +29,19 @@ class Result:
 
     model: str
     backend: str
-    plan: Plan = field(repr=False)
+    plan: Plan
     macs: int
     params: int | None
     notes: list[str]
-    graph: Graph | None = field(default=None, repr=False, compare=False)
+    graph: Graph | None = field(default=None, compare=False)
     fused: bool | None = None
-    job: int = field(default=0, repr=False)  # which of a command's models it is
-    request: Request | None = field(default=None, repr=False)
-    breakdown: list[Record] | None = field(default=None, repr=False)
-    time: Record | None = field(default=None, repr=False)
-    latency: Record | None = field(default=None, repr=False)
-    sparsity: Record | None = field(default=None, repr=False)
-    training: Record | None = field(default=None, repr=False)
+    job: int = 0  # which of a command's models it is
+    request: Request | None = None
+    breakdown: list[Record] | None = None
+    time: Record | None = None
+    latency: Record | None = None
+    sparsity: Record | None = None
+    training: Record | None = None
 
     @classmethod
     def of(cls, model: str, backend: str, plan: Plan, counted: Graph | Totals) -> Result:
@@ -51,6 +51,10 @@ class Result:
             return cls(model, backend, plan, counted.macs, counted.params, notes, None, fused)
         params = sum(weight.tensor.numel for weight in counted.weights)
         return cls(model, backend, plan, sum(map(costs.macs, counted.ops)), params, notes, counted, fused)
+
+    def __repr__(self) -> str:
+        shown = ("model", "backend", "imgsz", "flops", "macs", "params", "complete")
+        return f"Result({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @property
     def imgsz(self) -> list[int] | None:

@@ -1,5 +1,6 @@
 """Lends out a module for one pass and puts back everything that the pass changed."""
 
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -25,12 +26,19 @@ def keeping_ties(copy: Replace) -> Replace:
             new = copy(tensor)
             if isinstance(tensor, nn.Parameter):
                 new = nn.Parameter(new, tensor.requires_grad)
+                vars(new).update(vars(tensor), stands_for=weakref.ref(tensor))
             elif tensor.requires_grad and new is not tensor:
                 new.requires_grad_()
             copies[key] = new, tensor  # holding the original keeps its address from being reused
         return copies[key][0]
 
     return replace
+
+
+def original_of(weight: Tensor) -> Tensor | None:
+    """The parameter that this one stands in for, which a closure may still hold."""
+    reference = vars(weight).get("stands_for")
+    return reference() if reference else None
 
 
 def to_hollow() -> Replace:

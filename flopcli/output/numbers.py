@@ -41,3 +41,8 @@ def time_unit(seconds: list[float | None]) -> tuple[float, str]:
     """One unit for a whole column: the largest in which its smallest value is at least 1."""
     least = min(filter(None, seconds), default=1)
     return next((unit for unit in TIME_UNITS if least >= unit[0]), TIME_UNITS[-1])
+
+
+def duration(seconds: float) -> str:
+    scale, name = time_unit([seconds])
+    return f"{decimal(seconds / scale)} {name}"

@@ -21,7 +21,7 @@ from flopcli.output.table import printable
 COLOURS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = "osD^vPX*"
 MAX_BARS = 40
-LABELLED_POINTS = 4
+LABELLED_POINTS = 6
 STYLE: Any = {
     **{"font.size": 10, "text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False},
     **{"axes.axisbelow": True, "grid.alpha": 0.3, "legend.frameon": False, "svg.hashsalt": "flops"},
@@ -167,7 +167,8 @@ def _roofline(axes: Axes, results: list[Result]) -> None:
 
 def _label_slowest(axes: Axes, rows: list[Record], speeds: list[float]) -> None:
     """The labels hang below the roof, in the order of their points, so that their lines do not cross."""
-    slowest = sorted(zip(rows, speeds), key=lambda point: -point[0]["roofline_seconds"])[:LABELLED_POINTS]
+    named = [(row, speed) for row, speed in zip(rows, speeds) if not row["name"].endswith(" more)")]
+    slowest = sorted(named, key=lambda point: -point[0]["roofline_seconds"])[:LABELLED_POINTS]
     line = {"arrowstyle": "-", "linewidth": 0.5, "relpos": (0, 1)}
     for rank, (row, speed) in enumerate(sorted(slowest, key=lambda point: -point[1])):
         place = (row["intensity"], speed)

@@ -135,7 +135,7 @@ TRAINING_ROWS: list[tuple[str, str, Callable[[Any], str]]] = [
     ("Training FLOPs a token", "flops_per_token", numbers.whole),
     ("By the 6N rule", "rule_6n", numbers.whole),
     ("Total FLOPs", "total_flops", numbers.scientific),
-    ("PetaFLOPS-days", "total_flops", lambda flops: numbers.decimal(flops / 1e15 / 86_400)),
+    ("Time", "seconds", numbers.duration),
     ("Days", "days", numbers.decimal),
     ("GPU-hours", "gpu_hours", numbers.decimal),
 ]
@@ -143,6 +143,8 @@ TRAINING_ROWS: list[tuple[str, str, Callable[[Any], str]]] = [
 
 def training(record: Record, subject: str, complete: bool | None = True) -> Table:
     rows = [(title, key, show(record[key])) for title, key, show in TRAINING_ROWS if record.get(key) is not None]
+    if record.get("days", 1) >= 1:  # a smaller unit helps only for a short run
+        rows = [row for row in rows if row[1] != "seconds"]
     values = [text if "params" in key or "rule" in key else at_least(text, complete) for _, key, text in rows]
     if record["seconds"] is not None:
         peak = f"{record['mfu'] * 100:g}% of the {record['dtype'] or 'given'} peak"

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import random
+import sys
 from abc import abstractmethod
 from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from flopcli.core.request import DEFAULT_SIZE, Input, Loading, Plan, Request, Size, rounded_to_stride
+from flopcli.core.request import DEFAULT_SIZE, Input, Loading, Plan, Request, Size, agreeing, rounded_to_stride
 from flopcli.errors import FlopsError
 from flopcli.hollow import borrow, values
 from flopcli.hollow.execute import building_hollow
@@ -70,7 +71,8 @@ class TorchModel(Model):
             for position, (name, shape, dtype) in enumerate(request.inputs)
         )
         first = inputs[0].shape
-        return Plan(inputs, first[0] if first else 1, image_size(first), None, tuple(self.notes))
+        plan = Plan(inputs, first[0] if len(first) > 1 else 1, image_size(first), None, tuple(self.notes))
+        return agreeing(plan, request)
 
     def default_dtype(self, name: str | None, position: int) -> str:
         return self.dtype
@@ -130,14 +132,15 @@ class BuiltModel(TorchModel):
 @contextmanager
 def seeded() -> Iterator[None]:
     """The same random numbers on every run, and the caller's generators left as they were."""
-    torch_state, python_state = torch.get_rng_state(), random.getstate()
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    try:
+    with ExitStack() as undo:
+        undo.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(0)
+        undo.callback(random.setstate, random.getstate())
+        random.seed(0)
+        if numpy_random := sys.modules.get("numpy.random"):
+            undo.callback(numpy_random.set_state, numpy_random.get_state())
+            numpy_random.seed(0)
         yield
-    finally:
-        torch.set_rng_state(torch_state)
-        random.setstate(python_state)
 
 
 @contextmanager

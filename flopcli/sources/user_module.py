@@ -4,16 +4,23 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from flopcli.core.request import Input, Loading, Plan, Request
-from flopcli.errors import FlopsError, did_you_mean
+from flopcli.errors import FlopsError, LoadError, did_you_mean
 from flopcli.hollow import borrow, values
 from flopcli.hollow.execute import building_hollow
+from flopcli.hollow.snapshot import helpers_restored
 from flopcli.sources.torch_model import Pass, TorchModel, dtype_name, first_channels, image_size, seeded
+
+PARALLEL_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# Their layers do the same work on every device.
+KNOWN_LIBRARIES = ("torch", "torchvision", "timm", "transformers", "ultralytics", "builtins")
 
 
 class UserModule(TorchModel):
@@ -21,24 +28,26 @@ class UserModule(TorchModel):
 
     def __init__(self, module: nn.Module, example: Any, loading: Loading) -> None:
         super().__init__(loading)
-        while isinstance(module, (nn.DataParallel, nn.parallel.DistributedDataParallel)) or hasattr(
-            module, "_orig_mod"
-        ):
+        import_module("numpy.random")  # loaded now, so that `seeded` covers a model's first use of it
+        while isinstance(module, PARALLEL_WRAPPERS) or list(module._modules.keys()) == ["_orig_mod"]:
             module = next(module.children())
+        if isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training"):
+            raise LoadError("a frozen TorchScript module hides its weights and kernels. Count it before freezing.")
         self.module, self.has_example = module, example is not None
         self.kwargs: dict[str, Any] = dict(example) if hasattr(example, "keys") else {}
         is_spread = type(example) in (tuple, list)
         self.args = () if example is None or self.kwargs else tuple(example) if is_spread else (example,)
         layers = list(module.modules())
-        self.hollow_runs = not any(map(_needs_real_tensors, layers))
         self.channels = first_channels(module)
         weight = next((w for w in module.parameters() if w.is_floating_point()), None)
         self.dtype = "float32" if weight is None else dtype_name(weight.dtype)
         self.device = torch.device("cpu") if weight is None else weight.device
         self.has_weights = self.device != values.META
-        self.takes_tokens = isinstance(
-            next((m for m in layers if m._parameters), None), (nn.Embedding, nn.EmbeddingBag)
-        )
+        asks_for_device = self.has_weights and any(map(_asks_for_device, layers))
+        self.hollow_runs = not (asks_for_device or any(map(_needs_real_tensors, layers)))
+        first = next((layer for layer in layers if layer._parameters), None)
+        self.takes_tokens = isinstance(first, (nn.Embedding, nn.EmbeddingBag))
+        self.steps_first = getattr(first, "batch_first", None) is False
         self.names = _argument_names(module)
         self.examples = [
             (name if index == 0 else f"{name}.{index}", tensor)
@@ -75,20 +84,24 @@ class UserModule(TorchModel):
         if not self.examples:
             return Plan(())
         first = self.examples[0][1]
-        batch = first.shape[0] if first.ndim else 1
+        batch_axis = int(self.steps_first and first.ndim == 3)
+        batch = first.shape[batch_axis] if first.ndim else 1
         is_image = first.ndim == 4 and first.is_floating_point()
         size = image_size(tuple(first.shape)) if is_image else None
         is_tokens = first.ndim == 2 and not first.is_floating_point()
-        length = first.shape[1] if is_tokens or (first.ndim == 3 and request.seq_len) else None
+        length = first.shape[1 - batch_axis] if is_tokens or (first.ndim == 3 and request.seq_len) else None
         inputs = []
         for name, tensor in self.examples:
             shape = list(tensor.shape)
-            if request.batch and shape[:1] == [batch]:
-                shape[0] = request.batch
+            sample_axis = batch_axis if tensor.ndim == 3 else 0
+            if first.ndim == 3 and length != batch and shape == [length, length]:  # an attention mask
+                shape = [request.seq_len or shape[0]] * 2
+            else:
+                for axis, old, new in [(sample_axis, batch, request.batch), (1 - sample_axis, length, request.seq_len)]:
+                    if new and shape[axis : axis + 1] == [old]:
+                        shape[axis] = new
             if request.imgsz and size and tuple(shape[-2:]) == size:
                 shape[-2:] = request.imgsz
-            if request.seq_len and length and shape[1:2] == [length]:
-                shape[1] = request.seq_len
             inputs.append(Input(name, tuple(shape), dtype_name(tensor.dtype)))
         size, length = size and (request.imgsz or size), length and (request.seq_len or length)
         return Plan(tuple(inputs), request.batch or batch, size, length)
@@ -104,7 +117,7 @@ class UserModule(TorchModel):
                 module = deepcopy(module)
                 with torch.no_grad():
                     Pass(module.eval(), *self._arguments(plan, True, borrow.to_scratch())).run()
-            with borrow.borrowed(list(module.modules()), replace):
+            with helpers_restored(list(module.modules())) as layers, borrow.borrowed(layers, replace):
                 # An exported program refuses: its mode was fixed on export.
                 with torch.no_grad() if real else building_hollow(), suppress(NotImplementedError):
                     module.train(self.loading.training)
@@ -155,3 +168,14 @@ def _needs_real_tensors(layer: nn.Module) -> bool:
 def _needs_own_copy(layer: nn.Module) -> bool:
     """A lazy layer makes its weights on first use, and a scripted one keeps its state where it cannot be put back."""
     return isinstance(layer, torch.jit.ScriptModule) or any(map(nn.parameter.is_lazy, layer.parameters(recurse=False)))
+
+
+def _asks_for_device(layer: nn.Module) -> bool:
+    """Whether its own code tests for the CPU, and so would go another way on hollow tensors."""
+    own = [vars(kind) for kind in type(layer).__mro__ if kind.__module__.partition(".")[0] not in KNOWN_LIBRARIES]
+    functions = [value for scope in (*own, vars(layer)) for value in scope.values() if isinstance(value, FunctionType)]
+    for code in (inspect.unwrap(function).__code__ for function in functions if function.__name__ != "__init__"):
+        names = set(code.co_names)
+        if names & {"is_cpu", "is_meta"} or ("device" in names and "cpu" in code.co_consts):
+            return True
+    return False

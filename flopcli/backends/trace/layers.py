@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -14,7 +15,9 @@ from flopcli.hollow.values import tensors_in
 class LayerTracker:
     """Wraps each layer's `forward`, which catches direct calls that hooks would miss. Needs a borrowed module."""
 
-    def __init__(self, root: nn.Module) -> None:
+    def __init__(self, root: nn.Module, resume: Callable[[], AbstractContextManager[Any]] | None = None) -> None:
+        """`resume` turns tracing on for a layer that the model runs in another thread."""
+        self.resume = resume
         self.current = ""
         self.layers: dict[str, Layer] = {}
         self.modules: dict[str, nn.Module] = {}
@@ -43,7 +46,11 @@ class LayerTracker:
                 path = by_parent.get(caller) or next((p for p in paths if p.startswith(f"{caller}.")), path)
             self.current = path
             try:
-                result = forward(*args, **kwargs)
+                if self.resume and not torch._C._len_torch_dispatch_stack():
+                    with self.resume():
+                        result = forward(*args, **kwargs)
+                else:
+                    result = forward(*args, **kwargs)
             finally:
                 self.current = caller
             first = result if isinstance(result, torch.Tensor) else next(tensors_in(result), None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import count
 from typing import Any
@@ -16,7 +18,8 @@ from flopcli.backends.trace.layers import LayerTracker
 from flopcli.backends.trace.products import RULES
 from flopcli.backends.trace.weights import stored_weights
 from flopcli.core.ops import Graph, Kind, Op, Tensor, Weight, Work
-from flopcli.hollow.execute import Interceptor, operands, operator_of, run_hollow, run_view
+from flopcli.hollow.borrow import original_of
+from flopcli.hollow.execute import Interceptor, below_autograd, operands, operator_of, run_hollow, run_view
 from flopcli.hollow.values import ValueNeeded, tensors_in
 from flopcli.sources.torch_model import Pass, dtype_name
 
@@ -37,13 +40,16 @@ class Tracer(Interceptor):
         self.lent, self.real, self.training = lent, real, training
         self.ops: list[Op] = []
         self.value_needed = False
-        self.tracker = LayerTracker(lent.module)
+        self.tracker = LayerTracker(lent.module, self._in_this_thread)
         self._numbers = count()
         self._buffers: defaultdict[int, int] = defaultdict(self._numbers.__next__)
         self._stored = list(stored_weights(self.tracker.modules))  # held, so that their addresses stay theirs
         self.weights = [Weight(s.name, s.layer, self.describe(s.tensor), s.tensor.requires_grad) for s in self._stored]
+        self._listed = {weight.tensor.buffer for weight in self.weights}
         self._packed: defaultdict[str, list[Tensor]] = defaultdict(list)
         for stored, weight in zip(self._stored, self.weights):
+            if (original := original_of(stored.tensor)) is not None:
+                self._buffers[_address(original)] = weight.tensor.buffer
             if stored.packed:
                 self._packed[weight.layer].append(weight.tensor)
 
@@ -51,12 +57,26 @@ class Tracer(Interceptor):
         given = list(tensors_in((self.lent.args, self.lent.kwargs)))
         inputs = [self.describe(tensor) for tensor in given]
         asking = [described.buffer for described, tensor in zip(inputs, given) if tensor.requires_grad]
+        self._listed.update(tensor.buffer for tensor in inputs)
         with self:
             result = self.lent.run()
         if self.value_needed:  # the model caught the exception and went another way
             raise ValueNeeded
         outputs = [self.describe(tensor).buffer for tensor in tensors_in(result)]
         return Graph(self.ops, self.weights, inputs, outputs, self.tracker.layers, [], gradient_inputs=asking)
+
+    @contextmanager
+    def _in_this_thread(self) -> Iterator[None]:
+        with below_autograd(), torch.set_grad_enabled(self.training), self:
+            yield
+
+    def _note_unregistered(self, tensors: list[torch.Tensor]) -> None:
+        """Layers kept in a plain list are not in `parameters()`, but their weights are used all the same."""
+        for tensor in tensors:
+            if type(tensor) is torch.nn.Parameter and (described := self.describe(tensor)).buffer not in self._listed:
+                self._listed.add(described.buffer)
+                name, layer = f"unregistered{len(self.weights)}", self.tracker.current
+                self.weights.append(Weight(name, layer, described, tensor.requires_grad))
 
     def describe(self, tensor: torch.Tensor) -> Tensor:
         return Tensor(tuple(tensor.shape), dtype_text(tensor.dtype), self._buffers[_address(tensor)])
@@ -106,6 +126,7 @@ class Tracer(Interceptor):
         writes: bool,
     ) -> None:
         inputs = tuple([self.describe(tensor) for tensor in tensors])
+        self._note_unregistered(tensors)
         describe = self.describe if writes else self._describe_new
         if isinstance(result, torch.Tensor):
             outputs: tuple[Tensor, ...] = (

@@ -6,7 +6,7 @@ import re
 from shlex import quote
 from typing import NamedTuple
 
-from flopcli.core.request import DEFAULT_SIZE, Input, InputOption, Plan, Request, Size, rounded_to_stride
+from flopcli.core.request import DEFAULT_SIZE, Input, InputOption, Plan, Request, Size, agreeing, rounded_to_stride
 from flopcli.errors import FlopsError, did_you_mean
 from flopcli.sources.onnx.program import Axis, Program
 
@@ -98,7 +98,8 @@ class Binding:
             raise FlopsError(f"its inputs have open axes. Give them lengths with: {' '.join(list(missing)[:6])}")
         images = [(spec.shape, port.image_axes) for spec, port in zip(inputs, self.ports) if port.image_axes]
         size = next(((shape[axes[0]], shape[axes[1]]) for shape, axes in images), None)
-        return Plan(tuple(inputs), self._batch(inputs), size, self.seq_len, tuple(self.notes), self.stride)
+        plan = Plan(tuple(inputs), self._batch(inputs), size, self.seq_len, tuple(self.notes), self.stride)
+        return agreeing(plan, self.request) if inputs and inputs[0].name in self.given else plan
 
     def _batch(self, inputs: list[Input]) -> int:
         if not inputs or len(inputs[0].shape) < 2:
