@@ -42,6 +42,7 @@ class Tracer(Interceptor):
         self.value_needed = False
         self.tracker = LayerTracker(lent.module, self._in_this_thread)
         self._numbers = count()
+        self._kept: list[torch.Tensor] = []
         self._buffers: defaultdict[int, int] = defaultdict(self._numbers.__next__)
         self._stored = list(stored_weights(self.tracker.modules))  # held, so that their addresses stay theirs
         self.weights = [Weight(s.name, s.layer, self.describe(s.tensor), s.tensor.requires_grad) for s in self._stored]
@@ -82,7 +83,9 @@ class Tracer(Interceptor):
         return Tensor(tuple(tensor.shape), dtype_text(tensor.dtype), self._buffers[_address(tensor)])
 
     def _describe_new(self, tensor: torch.Tensor) -> Tensor:
-        """Its address may be that of a freed tensor."""
+        """A real tensor's address may be that of a freed one. Hollow ones cost nothing to keep, so theirs never is."""
+        if not self.real:
+            self._kept.append(tensor)
         number = self._buffers[_address(tensor)] = next(self._numbers)
         return Tensor(tuple(tensor.shape), dtype_text(tensor.dtype), number)
 
