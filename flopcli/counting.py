@@ -17,7 +17,7 @@ from typing import Any
 from flopcli import backends, sources
 from flopcli.cache import Cache, Entry, decode_count
 from flopcli.core.ops import Graph
-from flopcli.core.parsing import parse_sizes
+from flopcli.core.parsing import check_sweep, parse_sizes
 from flopcli.core.request import InputOption, Loading, Plan, Request, Size, shape_text
 from flopcli.core.result import Failure, Report, Result, Totals
 from flopcli.core.rules import apply_rules
@@ -49,6 +49,7 @@ class Job:
         return module if isinstance(module, str) else type(module).__name__
 
     def requests(self) -> list[Request]:
+        check_sweep(len(self.sizes) * len(self.lengths), "pairs of size and length")
         points = product(self.sizes or UNSET, self.lengths or UNSET)
         return [Request(size, length, self.batch, tuple(self.inputs), tuple(self.dims)) for size, length in points]
 

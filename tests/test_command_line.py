@@ -49,6 +49,7 @@ def test_forms_of_imgsz(flops, conv_file, words, sizes):
         ("conv.onnx --imgsz -5", "limits are 1 and 16,384"),
         ("conv.onnx@99999999", "limits are 1 and 16,384"),
         ("conv.onnx --imgsz 1:16000:1", "limit is 1,000"),
+        ("conv.onnx --imgsz 1:100:1 --seq-len 1:100:1", "limit is 1,000"),
         ("conv.onnx --imgsz 64:32:8", "empty"),
         ("conv.onnx --imgsz 32 6O", "not a valid image size"),
         ("conv.onnx imgsz=640", "--imgsz 640"),

@@ -94,6 +94,7 @@ GRAPHS = {
         3 * 4 * 2,
         40 + 8 + 2,
     ),
+    "causal mask": ("float[1,2,4,4] x", "h = Mul(x, bias)  y = MatMul(h, x)", {"bias": (1, 1, 4, 4)}, 2 * 64, 0),
     "pixel mean": (IMAGE, "h = Sub(x, m)  y = Conv(h, w)", {"m": (1, 3, 1, 1), "w": KERNEL}, CONV, 108),
     "weights as inputs": (f"{IMAGE}, float[4,3,3,3] w", "y = Conv(x, w)", {}, CONV, 108),
     "initializers listed as inputs": (f"{IMAGE}, float[4,3,3,3] w", "y = Conv(x, w)", {"w": KERNEL}, CONV, 108),

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from flopcli.analyses import budget, fit, training
 from flopcli.analyses import compare as comparing
 from flopcli.cli import options as o
-from flopcli.cli.session import Session
+from flopcli.cli.invocation import Invocation
 from flopcli.cli.settings import Settings
 from flopcli.core.request import Request
 from flopcli.core.result import Result
@@ -24,32 +24,32 @@ class Command(NamedTuple):
 
 def count(settings: Settings) -> int:
     """Count FLOPs, MACs and parameters. This is the default command."""
-    session = Session(settings)
-    session.count(settings.jobs(), settings.extras().count)
-    return session.finish()
+    invocation = Invocation(settings)
+    invocation.count(settings.jobs(), settings.extras().count)
+    return invocation.finish()
 
 
 def compare(settings: Settings) -> int:
     """Compare two or more models with the first."""
-    jobs, extras, session = settings.jobs(), settings.extras(), Session(settings)
+    jobs, extras, invocation = settings.jobs(), settings.extras(), Invocation(settings)
     if len(jobs) < 2:
         raise UsageError("compare needs two or more models. Try: flops compare yolo26s.pt@640 yolo26n.pt@1280")
-    report = session.count(jobs, extras.count)
+    report = invocation.count(jobs, extras.count)
     pairs = comparing.pairs(report.results)
     report.sections["comparisons"] = [comparing.compare(*pair, extras.by, extras.depth, extras.top) for pair in pairs]
-    return session.finish()
+    return invocation.finish()
 
 
 def check(settings: Settings) -> int:
     """Hold models to a budget or a baseline. A breach exits with 3."""
-    jobs, budgets, session = settings.jobs(), settings.budgets(), Session(settings)
-    budget.check(session.count(jobs, Counter.count), budgets)
-    return session.finish()
+    jobs, budgets, invocation = settings.jobs(), settings.budgets(), Invocation(settings)
+    budget.check(invocation.count(jobs, Counter.count), budgets)
+    return invocation.finish()
 
 
 def fit_size(settings: Settings) -> int:
     """Find the largest image size at which each model fits a budget."""
-    jobs, budgets, session = settings.jobs(), settings.budgets(), Session(settings)
+    jobs, budgets, invocation = settings.jobs(), settings.budgets(), Invocation(settings)
     searches = [replace(job, sizes=()) for job in jobs]
     terms = {id(search): (limits, job.sizes) for search, limits, job in zip(searches, budgets, jobs)}
 
@@ -61,16 +61,16 @@ def fit_size(settings: Settings) -> int:
             else fit.fit(counter, request, backend, limits)
         )
 
-    report = session.count(searches, search)
+    report = invocation.count(searches, search)
     report.over_budget = any(isinstance(error.cause, fit.NoneFits) for error in report.errors)
-    return session.finish()
+    return invocation.finish()
 
 
 def bench(settings: Settings) -> int:
     """Measure latency beside the count."""
     from flopcli.analyses.latency import Bench
 
-    extras, session = settings.extras(needs_device=False), Session(settings)
+    extras, invocation = settings.extras(needs_device=False), Invocation(settings)
     timer = Bench(precision=extras.precision, **settings.pick(*o.BENCH))
 
     def measure(counter: Counter, request: Request, backend: str | None) -> Result:
@@ -78,13 +78,13 @@ def bench(settings: Settings) -> int:
         result.latency = timer.measure(counter.model, result)
         return result
 
-    session.count(settings.jobs(), measure)
-    return session.finish()
+    invocation.count(settings.jobs(), measure)
+    return invocation.finish()
 
 
 def train(settings: Settings) -> int:
     """Training compute, counted from a model or by the 6ND rule."""
-    options, session = settings.options, Session(settings)
+    options, invocation = settings.options, Invocation(settings)
     if ("params" in options) == bool(settings.models):
         raise UsageError("give either a model, or --params N with --tokens N for the 6ND rule.")
     if "samples" in options and "tokens" in options:
@@ -98,11 +98,11 @@ def train(settings: Settings) -> int:
         device=device, precision=options.get("dtype"), **settings.pick("samples", "tokens", "epochs", "gpus", "mfu")
     )
     if "params" in options:
-        session.report.sections["training"] = run.by_rule(options["params"])
+        invocation.report.sections["training"] = run.by_rule(options["params"])
     else:
-        results = session.count(settings.jobs(training=True), run.count).results
-        session.report.sections["training"] = results[0].training if results else None
-    return session.finish()
+        results = invocation.count(settings.jobs(training=True), run.count).results
+        invocation.report.sections["training"] = results[0].training if results else None
+    return invocation.finish()
 
 
 COUNTING = o.INPUT | o.BACKEND | o.DETAIL | o.HARDWARE | o.PLOT | o.COMMON

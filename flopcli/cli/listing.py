@@ -9,8 +9,8 @@ from importlib.util import find_spec
 
 from flopcli import backends
 from flopcli.analyses import hardware
+from flopcli.cli.invocation import emit, say
 from flopcli.cli.options import one_of
-from flopcli.cli.session import emit, say
 from flopcli.cli.settings import Settings
 from flopcli.core.result import SCHEMA, Record
 from flopcli.errors import FlopsError, UsageError

@@ -15,7 +15,7 @@ def main(words: list[str]) -> int:
     import typer
 
     from flopcli.cli.app import dispatch
-    from flopcli.cli.session import INTERRUPTED, say
+    from flopcli.cli.invocation import INTERRUPTED, say
     from flopcli.errors import UsageError, summarize
 
     try:

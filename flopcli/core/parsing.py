@@ -29,7 +29,7 @@ def parse_sizes(values: Iterable[object]) -> list[Size]:
         else:
             forms = "640, 480x640 or 320:1280:32"
             sizes += [(side, side) for side in _span(word, "image size", MAX_SIDE, forms)]
-        _check_sweep(len(sizes), "image sizes")
+        check_sweep(len(sizes), "image sizes")
     return sizes
 
 
@@ -37,7 +37,7 @@ def parse_lengths(values: Iterable[object]) -> list[int]:
     lengths: list[int] = []
     for word in _words(values):
         lengths += _span(word, "sequence length", MAX_LENGTH, "1024 or 128:1024:128")
-        _check_sweep(len(lengths), "sequence lengths")
+        check_sweep(len(lengths), "sequence lengths")
     return lengths
 
 
@@ -118,7 +118,7 @@ def _span(word: str, what: str, limit: int, forms: str) -> range:
     if step < 1 or stop < start:
         raise UsageError(f"the range '{word}' is empty. Write it as START:STOP:STEP, rising, with a step of 1 or more.")
     span = range(_bounded(start, what, limit), _bounded(stop, what, limit) + 1, step)
-    _check_sweep(len(span), f"{what}s")
+    check_sweep(len(span), f"{what}s")
     return span
 
 
@@ -128,6 +128,6 @@ def _bounded(value: int, what: str, limit: int, least: int = 1) -> int:
     return value
 
 
-def _check_sweep(points: int, what: str) -> None:
+def check_sweep(points: int, what: str) -> None:
     if points > MAX_SWEEP:
         raise UsageError(f"{points:,} {what} are too many: the limit is {MAX_SWEEP:,}. Use a larger step.")

@@ -85,7 +85,7 @@ class UserModule(TorchModel):
             return Plan(())
         first = self.examples[0][1]
         batch_axis = int(self.steps_first and first.ndim == 3)
-        batch = first.shape[batch_axis] if first.ndim else 1
+        batch = first.shape[batch_axis] if first.ndim > 1 else 1
         is_image = first.ndim == 4 and first.is_floating_point()
         size = image_size(tuple(first.shape)) if is_image else None
         is_tokens = first.ndim == 2 and not first.is_floating_point()
@@ -104,7 +104,7 @@ class UserModule(TorchModel):
                 shape[-2:] = request.imgsz
             inputs.append(Input(name, tuple(shape), dtype_name(tensor.dtype)))
         size, length = size and (request.imgsz or size), length and (request.seq_len or length)
-        return Plan(tuple(inputs), request.batch or batch, size, length)
+        return Plan(tuple(inputs), inputs[0].shape[batch_axis] if first.ndim > 1 else 1, size, length)
 
     @contextmanager
     def lend(self, plan: Plan, real: bool = True) -> Iterator[Pass]:

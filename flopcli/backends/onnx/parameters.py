@@ -120,10 +120,11 @@ class _Finder:
         return [slot for slot in behind if self._is_learned(node, slot, width)]
 
     def _is_learned(self, node: Node, slot: int, width: tuple[int, ...] | None) -> bool:
-        """Biases, scales and position embeddings are; anchors, pixel means and plain scalars are not."""
+        """Biases, scales and position embeddings are; anchors, masks, pixel means and plain scalars are not."""
         shape, dtype, _, from_node = self.constants[slot]
         numel = prod(shape)
-        if not (is_float(dtype) or slot in self.quantized):
+        is_causal_mask = len(shape) == 4 and shape[:2] == (1, 1) and shape[2] == shape[3] > 1  # GPT-2 names it `bias`
+        if is_causal_mask or not (is_float(dtype) or slot in self.quantized):
             return False
         if (named := WEIGHT_NAME.search(self.program.names[slot])) is not None:
             return not named[2].startswith("running")

@@ -35,7 +35,7 @@ def emit(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-class Session:
+class Invocation:
     def __init__(self, settings: Settings) -> None:
         self.options = options = settings.options
         self.report, self.interrupted = Report(), False
