@@ -184,10 +184,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 def _noting_unused(plan: Plan, request: Request, takes_dims: bool) -> Plan:
-    unused: dict[str, object] = {
+    unused = {
         "--imgsz": request.imgsz and not plan.imgsz,
         "--seq-len": request.seq_len and not plan.seq_len,
+        "--batch": request.batch not in (None, plan.batch),
+        "--dim": request.dims and not takes_dims,
     }
-    unused |= {"--batch": request.batch not in (None, plan.batch), "--dim": request.dims and not takes_dims}
     notes = [f"{option} does not apply to this model's inputs" for option, is_unused in unused.items() if is_unused]
     return plan._replace(notes=(*plan.notes, *notes)) if notes else plan

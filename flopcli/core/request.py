@@ -78,9 +78,10 @@ def size_text(size: Size) -> str:
     return str(size[0]) if size[0] == size[1] else shape_text(size)
 
 
-def sized_name(model: str, size: Sequence[int] | None) -> str:
-    """The model with its size, as it could be typed."""
-    return f"{model}@{size_text((size[0], size[1]))}" if size else model
+def sized_name(model: str, size: Sequence[int] | None, seq_len: int | None = None) -> str:
+    """The model with its size, as it could be typed, and its sequence length if it has one."""
+    name = f"{model}@{size_text((size[0], size[1]))}" if size else model
+    return f"{name} ({seq_len} tokens)" if seq_len else name
 
 
 def shape_text(shape: Shape | list[int]) -> str:

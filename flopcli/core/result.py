@@ -113,7 +113,7 @@ class Result:
 
     @property
     def label(self) -> str:
-        return sized_name(self.model, self.imgsz) + (f" ({self.seq_len} tokens)" if self.seq_len else "")
+        return sized_name(self.model, self.imgsz, self.seq_len)
 
     def to_json(self) -> Record:
         record = {name: getattr(self, name) for name in JSON_FIELDS}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from typing import Any
 
@@ -210,3 +210,8 @@ def building_hollow() -> Iterator[None]:
     """New tensors are hollow, so a model is built without allocating or initialising its weights."""
     with below_autograd(), torch.no_grad(), _Builder():
         yield
+
+
+def building(real: bool) -> AbstractContextManager[None]:
+    """The setting in which a model is built or changed, with its weights or hollow."""
+    return torch.no_grad() if real else building_hollow()

@@ -111,7 +111,7 @@ def changes(comparison: Record, by: str) -> Table:
 def checks(rows: Sequence[Record], errors: Sequence[Failure]) -> Table:
     lines = [
         (
-            sized_name(row["model"], row["imgsz"]) + (f" ({row['seq_len']} tokens)" if row["seq_len"] else ""),
+            sized_name(row["model"], row["imgsz"], row["seq_len"]),
             TITLES[row["metric"]],
             at_least(amount(row, "value"), row["metric"] == "params" or row["complete"]),
             amount(row, "baseline"),

@@ -7,7 +7,6 @@ from flopcli.errors import LoadError, did_you_mean
 from flopcli.sources.yolo import released
 
 YAML_SUFFIXES = (".yaml", ".yml")
-CHECKPOINT_SUFFIXES = (".pt", ".pth", ".ckpt")
 USE_ORIGINAL = "Count the .pt or .onnx file that it was made from."
 BUILD_IT = "Write a function that builds the model and pass it as net.py:build."
 OTHER_FORMATS = {

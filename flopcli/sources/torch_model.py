@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from flopcli.core.request import DEFAULT_SIZE, Input, Loading, Plan, Request, Size, agreeing, rounded_to_stride
 from flopcli.errors import FlopsError
 from flopcli.hollow import borrow, values
-from flopcli.hollow.execute import building_hollow
+from flopcli.hollow.execute import building, building_hollow
 from flopcli.sources.model import Model
 
 CHEAP_WEIGHT_BYTES = 2**29
@@ -111,7 +111,7 @@ class BuiltModel(TorchModel):
                 require_memory(self._weight_bytes(plan))
             with seeded(), _default_float32():
                 module = self.build(plan, real)
-                with torch.no_grad() if real else building_hollow():
+                with building(real):
                     module.train(self.loading.training)
             self._built[real] = variant, module, list(module.modules())
         return self._built[real][1]

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from flopcli.core.request import Input, Loading, Plan, Request
 from flopcli.errors import FlopsError, LoadError, did_you_mean, missing_extra, summarize
 from flopcli.hollow import values
-from flopcli.hollow.execute import building_hollow
+from flopcli.hollow.execute import building
 from flopcli.sources.torch_model import BuiltModel, dtype_name
 
 DEFAULT_TOKENS = 1024
@@ -58,7 +58,7 @@ class TransformersModel(BuiltModel):
         self.dtype = dtype_name(self.torch_dtype)
 
     def build(self, plan: Plan | None, real: bool) -> nn.Module:
-        with _offline(), torch.no_grad() if real else building_hollow():
+        with _offline(), building(real):
             return self.model_class._from_config(self.config, dtype=self.torch_dtype)
 
     def plan(self, request: Request) -> Plan:

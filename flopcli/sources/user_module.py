@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from flopcli.core.request import Input, Loading, Plan, Request
 from flopcli.errors import FlopsError, LoadError, did_you_mean
 from flopcli.hollow import borrow, values
-from flopcli.hollow.execute import building_hollow
+from flopcli.hollow.execute import building
 from flopcli.hollow.snapshot import helpers_restored
 from flopcli.sources.torch_model import Pass, TorchModel, dtype_name, first_channels, image_size, seeded
 
@@ -119,7 +119,7 @@ class UserModule(TorchModel):
                     Pass(module.eval(), *self._arguments(plan, True, borrow.to_scratch())).run()
             with helpers_restored(list(module.modules())) as layers, borrow.borrowed(layers, replace):
                 # An exported program refuses: its mode was fixed on export.
-                with torch.no_grad() if real else building_hollow(), suppress(NotImplementedError):
+                with building(real), suppress(NotImplementedError):
                     module.train(self.loading.training)
                 yield Pass(module, *self._arguments(plan, real, replace))
 

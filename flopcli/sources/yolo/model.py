@@ -10,12 +10,12 @@ from torch import nn
 
 from flopcli.core.request import DEFAULT_SIZE, Loading, Plan, Size
 from flopcli.hollow import borrow, values
-from flopcli.hollow.execute import building_hollow
+from flopcli.hollow.execute import building
 from flopcli.sources.torch_model import BuiltModel, TorchModel, first_channels
 from flopcli.sources.user_module import UserModule
 from flopcli.sources.yolo import library, released
 from flopcli.sources.yolo.architecture import build_architecture, read_architecture
-from flopcli.sources.yolo.checkpoint import read_checkpoint
+from flopcli.sources.yolo.checkpoint import TRAINING_AIDS, read_checkpoint
 
 MIN_STRIDE = 32
 
@@ -54,7 +54,7 @@ class YoloModel(BuiltModel):
         if self.fuses:
             _make_pruning_permanent(module)
             module.eval()
-            with torch.no_grad() if real else building_hollow():
+            with building(real):
                 module.fuse(verbose=False) if _takes_verbose(module.fuse) else module.fuse()
         if self.loading.training:
             # Checkpoints are saved with every gradient off; the trainer turns on all but these.
@@ -73,7 +73,7 @@ def is_yolo(module: object) -> bool:
 def open_module(module: nn.Module, loading: Loading) -> YoloModel:
     def construct(real: bool) -> nn.Module:
         with borrow.borrowed(list(module.modules()), borrow.to_scratch() if real else borrow.to_hollow()):
-            for aid in ("criterion", "clip_model"):
+            for aid in TRAINING_AIDS:
                 vars(module).pop(aid, None)
                 module._modules.pop(aid, None)
             # The borrowed tensors are copies already.
@@ -122,7 +122,7 @@ OPENERS: dict[str, Callable[[Any, Loading], TorchModel]] = {
 
 def _from_architecture(config: dict[str, Any], loading: Loading, size: Size, notes: list[str]) -> YoloModel:
     def construct(real: bool) -> nn.Module:
-        with torch.no_grad() if real else building_hollow():
+        with building(real):
             return build_architecture(config)
 
     return YoloModel(construct, loading, {"imgsz": size}, notes, has_weights=False)
