@@ -65,6 +65,7 @@ class Counter:
 
     def __init__(self, job: Job, cache: Cache | None, resources: ExitStack) -> None:
         self.job, self._resources = job, resources
+        self._answers: dict[object, Any] = {}
         with _as_load_error():
             self.source = sources.locate(job.model, job.folder)
             content = None if job.loading.trust else self.source.content
@@ -89,13 +90,16 @@ class Counter:
         return Result.of(self.job.name, backend.name, plan, counted)
 
     def remembered(self, question: object, answer: Callable[[], Entry], decode: Callable[[Any], Entry]) -> Entry:
-        """The cached answer to a question about this model, or else a new one."""
+        """The answer to a question about this model: from this run, from the cache, or else a new one."""
         key = self._key, self.job.loading, question
-        if self._cache and (found := self._cache.load(key, decode)) is not None:
-            return found
-        entry = answer()
-        if self._cache and self.model.cacheable and self._is_unchanged:
-            self._cache.store(key, entry)
+        entry = self._answers.get(question)
+        if entry is None and self._cache:
+            entry = self._cache.load(key, decode)
+        if entry is None:
+            entry = answer()
+            if self._cache and self.model.cacheable and self._is_unchanged:
+                self._cache.store(key, entry)
+        self._answers[question] = entry
         return entry
 
     @cached_property

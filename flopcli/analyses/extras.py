@@ -44,7 +44,7 @@ class Extras:
             describe = roofline.describe if roofline else None
             result.breakdown = breakdown(result.graph, self.by, self.depth, self.top, describe)
         if self.sparsity and result.graph:
-            nonzero = sparsity.nonzero_weights(counter, result)
+            nonzero = sparsity.nonzero_weights(counter, result.plan, result.graph)
             result.sparsity = sparsity.sparsity(result.graph, nonzero)
             if result.sparsity["nonzero_params"] is None:
                 result.notes.append("sparsity is unknown, since the weights are random, missing or packed")

@@ -8,7 +8,8 @@ from typing import Any
 
 from flopcli.core import costs, flow
 from flopcli.core.ops import Graph
-from flopcli.core.result import Record, Result
+from flopcli.core.request import Plan
+from flopcli.core.result import Record
 from flopcli.counting import Counter
 
 READERS = {
@@ -17,13 +18,15 @@ READERS = {
 }
 
 
-def nonzero_weights(counter: Counter, result: Result) -> dict[str, int] | None:
+def nonzero_weights(counter: Counter, plan: Plan, graph: Graph) -> dict[str, int] | None:
     """Non-zero elements by weight name, or None if the model has no trained weights to read."""
 
     def read() -> list[Any]:
-        return [resolve_name(READERS[counter.source.format])(counter.model, result.plan)]
+        return [resolve_name(READERS[counter.source.format])(counter.model, plan)]
 
-    return counter.remembered(("nonzero", result.plan.inputs), read, list)[0]
+    # The sizes of a sweep share their weights, so these are read once.
+    weights = tuple((weight.name, weight.tensor.shape) for weight in graph.weights)
+    return counter.remembered(("nonzero", weights), read, list)[0]
 
 
 def sparsity(graph: Graph, nonzero: dict[str, int] | None) -> Record:
